@@ -19,7 +19,8 @@ from stagewatch_collector.storage.keys import trace_keys
 from stagewatch_collector.storage.pending.backlog import Backlog
 from stagewatch_collector.storage.settings import StorageSettings
 from stagewatch_collector.storage.store import Store
-from stagewatch_collector.storage.summaries import Attributed, summary_rows, write_summaries
+from stagewatch_collector.storage.summaries import write_summaries
+from stagewatch_collector.storage.summary_columns import SummaryColumns
 
 _numbers = itertools.count()
 
@@ -73,8 +74,10 @@ def put_spans(store, spans, attribute=True):
 def put_summaries(store, summaries):
     """Store summaries that have no spans behind them."""
     keys = trace_keys(bytes.fromhex("".join(summary.trace_id for summary in summaries))).tolist()
-    rows = [Attributed(s, key, s.span_count, time.time_ns()) for s, key in zip(summaries, keys, strict=True)]
-    write_summaries(store.database, [summary_rows(rows, rules_version=0)])
+    columns = SummaryColumns(rules_version=0)
+    for summary, key in zip(summaries, keys, strict=True):
+        columns.add(summary, key, summary.span_count, time.time_ns(), minutes=())
+    write_summaries(store.database, columns)
 
 
 def otlp_request(spans):

@@ -7,27 +7,26 @@ _STARTED_TOGETHER_NS = 2_000_000
 
 def by_end(wait: Wait) -> tuple[int, int, int]:
     """Of two that end together, the longer sorts last."""
-    return wait[1], -wait[0], wait[3].span.span_id
+    return wait.end, -wait.start, wait.target.span.span_id
 
 
 def trim(wait: Wait, start: int, end: int) -> Wait:
-    began, ended, waited, target = wait
+    began, ended = wait.start, wait.end
     if start <= began and ended <= end:
         return wait
     start, end = max(start, began), min(end, ended)
-    return start, end, waited * (end - start) // (ended - began), target
+    return Wait(start, end, wait.waited * (end - start) // (ended - began), wait.target)
 
 
 def cut_short(wait: Wait, end: int) -> Wait:
     """A stream's first pulls do nothing but wait, so what merging hid lies after an early cut."""
-    began, ended, waited, target = wait
-    return wait if ended <= end else (began, end, min(waited, end - began), target)
+    return wait if wait.end <= end else Wait(wait.start, end, min(wait.waited, end - wait.start), wait.target)
 
 
 def are_serial(earlier: Wait, later: Wait, parent_ns: int) -> bool:
     """Clocks and callbacks make siblings that ran in turn overlap a little."""
-    overlap = earlier[1] - later[0]
-    shorter = min(earlier[1] - earlier[0], later[1] - later[0])
+    overlap = earlier.end - later.start
+    shorter = min(earlier.end - earlier.start, later.end - later.start)
     return overlap <= 0 or (overlap * 100 < parent_ns and overlap * 10 < shorter)
 
 
@@ -48,8 +47,8 @@ def critical_waits(node: Node, waits: list[Wait], until: int, running: Wait | No
     previous_pull_ends: list[int | None] = []
     latest: dict[Node, int] = {}
     for wait in waits:
-        previous_pull_ends.append(latest.get(wait[3]))
-        latest[wait[3]] = wait[1]
+        previous_pull_ends.append(latest.get(wait.target))
+        latest[wait.target] = wait.end
 
     plan: list[Wait] = []
     start, cursor, length = node.visible_start, until, node.visible_end - node.visible_start
@@ -57,12 +56,12 @@ def critical_waits(node: Node, waits: list[Wait], until: int, running: Wait | No
     resumes: int | None = None  # the end of the previous pull of the stream that the walk is on
     stream = None
     for wait, previous_pull_end in zip(reversed(waits), reversed(previous_pull_ends), strict=True):
-        began, ended, _, target = wait
+        began, ended, target = wait.start, wait.end, wait.target
         if began >= cursor or ended <= start:
             continue
         on_stream = resumes is not None and resumes <= cursor
         if later is not None and not are_serial(wait, later, length):
-            if target.own and (running is None or began < running[0]) and target.shares_process(node):
+            if target.own and (running is None or began < running.start) and target.shares_process(node):
                 running = wait
             continue
         if on_stream and resumes is not None and target.pulls and target is not stream and began < resumes:
@@ -81,14 +80,14 @@ def critical_waits(node: Node, waits: list[Wait], until: int, running: Wait | No
 
 def _are_in_turn(waits: list[Wait], start: int, end: int) -> bool:
     for wait in waits:
-        if wait[0] < start:
+        if wait.start < start:
             return False
-        start = wait[1]
+        start = wait.end
     return start <= end
 
 
 def _fill_gap(plan: list[Wait], running: Wait, start: int, end: int, parent_ns: int) -> None:
     """Tasks that start together are a moment apart, and the first has not held anything up by that."""
-    gap = end - max(start, running[0])
-    if gap > min(_STARTED_TOGETHER_NS, parent_ns // 100, (running[1] - running[0]) // 10):
+    gap = end - max(start, running.start)
+    if gap > min(_STARTED_TOGETHER_NS, parent_ns // 100, (running.end - running.start) // 10):
         plan.append(trim(running, start, end))

@@ -215,7 +215,7 @@ NOT_DIMENSIONS = (
 DIMENSIONS_ANYWAY = (_wire.GPU_UUID,)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Shape:
     """What a set of attribute names has to offer. Spans repeat a few sets, so each is examined once."""
 

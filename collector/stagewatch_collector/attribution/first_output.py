@@ -18,15 +18,15 @@ class FirstOutput:
     def waits_for(self, node: Node) -> tuple[list[Wait], Wait | None]:
         """The node's waits up to the output, and one that may have held the output up in a gap."""
         at = self.at
-        finished = [wait for wait in node.waits if wait[1] <= at]
-        running = [wait for wait in node.waits if wait[0] < at < wait[1]]
+        finished = [wait for wait in node.waits if wait.end <= at]
+        running = [wait for wait in node.waits if wait.start < at < wait.end]
         for source in self.sources:
             for wait in running:
-                if wait[3] in source:
+                if wait.target in source:
                     return [*finished, cut_short(wait, at)], None
         # With no source known, a stage that a generator holds open across its yield may be the one.
-        unknown = [wait for wait in running if wait[3].own] if not self.sources else []
-        return finished, trim(max(unknown, key=lambda wait: wait[0]), node.start, at) if unknown else None
+        unknown = [wait for wait in running if wait.target.own] if not self.sources else []
+        return finished, trim(max(unknown, key=lambda wait: wait.start), node.start, at) if unknown else None
 
     def plan_for(self, node: Node) -> list[Wait]:
         if node.visible_end <= self.at:

@@ -1,24 +1,35 @@
 """A span as attribution works on it. Times are nanoseconds from the Unix epoch."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Final
 
 from stagewatch import _wire
 from stagewatch_collector.attribution.dialects import shape_of
 from stagewatch_collector.model.span import Span
 from stagewatch_collector.model.summary import UNTRACED
 
-INSTANCE = "service.instance.id"
+INSTANCE: Final = "service.instance.id"
 
-# Plain tuples, since there are many. `waited` is less than end - start where several pulls are merged.
-Wait = tuple[int, int, int, "Node"]  # start, end, waited, and what was waited for
 Pull = tuple[int, int, int, int]  # start, end, waited, and the puller's span id
-Window = tuple[int, int, int]  # start, end, and how much of that stretch is on the critical path
-Phase = tuple[str, int, int]  # name, start, end
 
 
-class ServerFigures(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Wait:
+    start: int
+    end: int
+    waited: int  # less than end - start where several pulls are merged
+    target: "Node"
+
+
+@dataclass(slots=True)
+class Phase:
+    name: str
+    start: int
+    end: int
+
+
+@dataclass(slots=True)
+class ServerFigures:
     """Durations by the server's own clock. None includes another, but for `total`."""
 
     queue: int | None = None
@@ -76,9 +87,9 @@ class Node:
         self.key = UNTRACED
         self.blocks = True  # false for work that the request did not wait for, and all below it
         self.call: CallFacts | None = None
-        self.pulls: Sequence[Pull] = ()
-        self.phases: Sequence[Phase] = ()
-        self.early_phases: Sequence[Phase] = ()  # for the walk to the first output
+        self.pulls: tuple[Pull, ...] = ()
+        self.phases: tuple[Phase, ...] = ()
+        self.early_phases: tuple[Phase, ...] = ()  # for the walk to the first output
         self.waits: list[Wait] = []
         self.plan: list[Wait] | None = None  # the waits on its critical path, in order
 
@@ -92,12 +103,13 @@ class Node:
 
     def subtree(self) -> list["Node"]:
         """Depth first, this one included."""
-        found, pending = [], [self]
+        found: list[Node] = []
+        pending = [self]
         while pending:
             node = pending.pop()
             found.append(node)
-            if node.children:
-                pending += node.children[::-1]
+            for child in reversed(node.children):
+                pending.append(child)
         return found
 
     def shares_process(self, other: "Node") -> bool:

@@ -1,8 +1,14 @@
 """A model call's time, split into phases. What nobody reported is named as a wait, and never guessed."""
 
+from typing import Final
+
 from stagewatch_collector.attribution.node import CallFacts, Node, Phase, ServerFigures
 
-_UNREPORTED = ServerFigures()
+NAMES: Final = (
+    *("client", "retry", "connect", "network", "queue", "model_load", "prefill", "decode"),
+    *("first_token_wait", "response_wait", "consumer"),
+)
+_UNREPORTED: Final = ServerFigures()
 _NOTICEABLE_NS = 2_000_000
 Lengths = list[tuple[str, int]]
 
@@ -14,7 +20,9 @@ def lay_out(node: Node, call: CallFacts) -> None:
     retried = _within(call.last_attempt, sent, end)
     connected = _within(retried + (call.connect or 0), retried, end)
     opening = [("client", sent - start), ("retry", retried - sent), ("connect", connected - retried)]
-    queue, model_load, prefill, decode, total = call.figures or _UNREPORTED
+    figures = call.figures or _UNREPORTED
+    queue, model_load, prefill = figures.queue, figures.model_load, figures.prefill
+    decode, total = figures.decode, figures.total
     # Only when the server has accounted for all of its part is the rest known to be the network's.
     accounted = (
         total is not None or (queue is not None and prefill is not None)
@@ -76,11 +84,11 @@ def _fit(lengths: Lengths, total: int, room: int) -> tuple[Lengths, int]:
     return lengths, room - total
 
 
-def _place(start: int, lengths: Lengths) -> list[Phase]:
+def _place(start: int, lengths: Lengths) -> tuple[Phase, ...]:
     phases: list[Phase] = []
     for name, length in lengths:
         if length > 0:
-            began = phases.pop()[1] if phases and phases[-1][0] == name else start
+            began = phases.pop().start if phases and phases[-1].name == name else start
             start += length
-            phases.append((name, began, start))
-    return phases
+            phases.append(Phase(name, began, start))
+    return tuple(phases)

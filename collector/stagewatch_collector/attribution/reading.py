@@ -49,12 +49,12 @@ def read_stage(node: Node) -> None:
             node.pulls = _read_pulls(packed, node)
 
 
-def _read_pulls(packed: Any, node: Node) -> list[Pull]:
+def _read_pulls(packed: Any, node: Node) -> tuple[Pull, ...]:
     """Pulls that one puller made back to back become one, which keeps the time waited."""
     try:
         records = _wire.PULL.iter_unpack(binascii.a2b_base64(packed))
     except (ValueError, TypeError, struct.error):
-        return []
+        return ()
     pulls: list[Pull] = []
     zero, length = node.start, node.end - node.start
     run_puller, run_start, run_end, run_waited = None, 0, 0, 0
@@ -72,7 +72,7 @@ def _read_pulls(packed: Any, node: Node) -> list[Pull]:
         run_end = end
     if run_puller is not None:
         pulls.append((zero + run_start, zero + run_end, run_waited, run_puller))
-    return pulls
+    return tuple(pulls)
 
 
 def moment(node: Node, offset: Any, unit_ns: float = 1e6) -> int | None:

@@ -73,13 +73,13 @@ class _Pairs:
 
     def start_of(self, wait: Wait, ready: int, previous: _Moved | None) -> int:
         """`previous` is the sibling just before, if that was moved."""
-        start, _, _, target = wait
+        start, target = wait.start, wait.target
         if target in self._started:  # a stream's later pull
             return ready
         self._started.add(target)
         name = target.name
-        if previous and previous.wait[3].name == name:  # calls in a row move as one
-            return previous.finished if start >= previous.wait[1] else previous.began
+        if previous and previous.wait.target.name == name:  # calls in a row move as one
+            return previous.finished if start >= previous.wait.end else previous.began
         partners = [
             second if name == first else first for first, second in self.together if name in (first, second)
         ]
@@ -126,12 +126,12 @@ class _Recorder:
             nonlocal joined, joined_at, place
             finish = finishes[ending[place]]
             joined = finish if joined == began else self._add(finish, 0, None, joined)
-            joined_at, place = ending[place][1], place + 1
+            joined_at, place = ending[place].end, place + 1
 
-        for wait in sorted(ending, key=lambda wait: wait[0]):
+        for wait in sorted(ending, key=lambda wait: wait.start):
             while ending[place] in finishes and are_serial(ending[place], wait, end - start):
                 join()
-            ready = self._after(joined, wait[0] - joined_at, key)
+            ready = self._after(joined, wait.start - joined_at, key)
             begins = self._pairs.start_of(wait, ready, moved) if self._pairs.together else ready
             finish = self._wait(wait, begins, key, depth + 1)
             moved = None if begins == ready else _Moved(wait, begins, finish)
@@ -141,7 +141,7 @@ class _Recorder:
         return self._after(joined, end - joined_at, key)
 
     def _wait(self, wait: Wait, began: int, waiter: RowKey, depth: int) -> int:
-        start, end, _, target = wait
+        start, end, target = wait.start, wait.end, wait.target
         if target.phases:
             return self._model(wait, began, waiter)
         if not target.waits or depth > _MAX_DEPTH:
@@ -155,21 +155,20 @@ class _Recorder:
             waits, running = self._output.waits_for(node)
             waits = plan if running else waits
         # What goes on past a generator's yield held it up only if the critical path says so.
-        held = {wait[3] for wait in plan if wait[0] < end <= wait[1]}
-        inside = (wait for wait in waits if start < wait[1] and wait[0] < end)
-        return list(
-            dict.fromkeys(trim(wait, start, end) for wait in inside if wait[1] <= end or wait[3] in held)
-        )
+        held = {wait.target for wait in plan if wait.start < end <= wait.end}
+        inside = (wait for wait in waits if start < wait.end and wait.start < end)
+        trimmed = (trim(wait, start, end) for wait in inside if wait.end <= end or wait.target in held)
+        return list({(wait.start, wait.end, wait.waited, wait.target): wait for wait in trimmed}.values())
 
     def _model(self, wait: Wait, began: int, waiter: RowKey) -> int:
-        start, end, waited, call = wait
+        start, end, waited, call = wait.start, wait.end, wait.waited, wait.target
         reached, known, pulled = self._streams.get(call, (start, began, start))
         if pulled > start:  # overlapping pulls, by two readers
             reached, known, pulled = start, began, start
         phases = call.early_phases if self._output else call.phases
         away = end - pulled - waited
         blocked = not away or (waited >= _BLOCKED_NS and waited * 10 >= away)
-        reader_lagged = any(name == "consumer" for name, _, _ in phases)
+        reader_lagged = any(phase.name == "consumer" for phase in phases)
         if blocked or (_reports_decode(call) and not reader_lagged):
             token = call.call.first_token if call.call else None
             if token is not None and start < token <= start + waited < end:
@@ -180,17 +179,17 @@ class _Recorder:
             arrival = known
         else:
             # The chunk had arrived earlier, and only the server can say when.
-            own = [phase for phase in phases if phase[0] != "consumer"] if reader_lagged else []
+            own = [phase for phase in phases if phase.name != "consumer"] if reader_lagged else []
             arrival = self._through(call, own, reached, _decoded_at(phases, end), known)
-            current = next((name for name, _, phase_end in phases if phase_end >= end), None)
+            current = next((phase.name for phase in phases if phase.end >= end), None)
             began = self._after(began, waited, call.key._replace(phase=current))
         self._streams[call] = reached, known, end
         return self._add(began, end - start - waited, waiter, arrival)
 
     def _through(self, call: Node, phases: Sequence[Phase], start: int, end: int, event: int) -> int:
-        for name, phase_start, phase_end in phases:
-            if (length := min(phase_end, end) - max(phase_start, start)) > 0:
-                event = self._after(event, length, call.key._replace(phase=name))
+        for phase in phases:
+            if (length := min(phase.end, end) - max(phase.start, start)) > 0:
+                event = self._after(event, length, call.key._replace(phase=phase.name))
         return event
 
 
@@ -200,7 +199,7 @@ def _reports_decode(call: Node) -> bool:
 
 def _decoded_at(phases: Sequence[Phase], read_at: int) -> int:
     """When the model made the chunk that a slower reader, at an even pace, read at this moment."""
-    if [name for name, _, _ in phases[-2:]] != ["decode", "consumer"]:
+    if [phase.name for phase in phases[-2:]] != ["decode", "consumer"]:
         return read_at
-    (_, began, decoded), (_, _, read) = phases[-2:]
+    began, decoded, read = phases[-2].start, phases[-2].end, phases[-1].end
     return min(read_at, began + (read_at - began) * (decoded - began) // (read - began))

@@ -35,7 +35,7 @@ class Request:
         self.naming = naming_span(self.nodes)
         self.stages = assign_keys(self.nodes, self.naming, self.parts, self.warnings)
         self.outside = _in_turn(find_waits(self.nodes, by_id, self.parts, self.warnings))
-        self.start, self.end = self.root.start, max(self.root.end, self.outside[-1][1])
+        self.start, self.end = self.root.start, max(self.root.end, self.outside[-1].end)
         self.first_output, self.answer = find_first_output(
             self.nodes, by_id, self.calls, self.naming, self.end
         )
@@ -47,17 +47,17 @@ class Request:
             return {}
         else:
             until, plan_for = self.first_output.at, self.first_output.plan_for
-        window = (self.start, until, until - self.start)
+        window = Wait(self.start, until, until - self.start, self.root)
         return walk(window, self.outside_until(until), plan_for, self.span_count, clock == "ttft", visits)
 
     def outside_until(self, until: int) -> list[Wait]:
-        return [cut_short(wait, until) for wait in self.outside if wait[0] < until]
+        return [cut_short(wait, until) for wait in self.outside if wait.start < until]
 
 
 def _in_turn(waits: list[Wait]) -> list[Wait]:
     """The reader outside may pull several streams at once. The time goes to the one that it began with."""
     kept = waits[:1]
     for wait in waits[1:]:
-        if wait[1] > max(kept[-1][1], wait[0]):
-            kept.append(trim(wait, kept[-1][1], wait[1]))
+        if wait.end > max(kept[-1].end, wait.start):
+            kept.append(trim(wait, kept[-1].end, wait.end))
     return kept

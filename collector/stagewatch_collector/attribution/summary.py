@@ -50,7 +50,7 @@ def summary_of(request: Request, total_rows: Rows, ttft_rows: Rows) -> RequestSu
 
 def _outcome(request: Request) -> str:
     """A stream that the request returned is part of it, and may fail after the root has succeeded."""
-    for node in (request.root, request.naming, request.outside[-1][3]):
+    for node in (request.root, request.naming, request.outside[-1].target):
         if node.outcome != "ok":
             return node.outcome
     return "ok"
@@ -108,8 +108,8 @@ def model_call(node: Node, request: Request) -> ModelCall:
     call = node.call
     assert call is not None
     phases: dict[str, int] = {}
-    for name, start, end in node.phases:
-        phases[name] = phases.get(name, 0) + end - start
+    for phase in node.phases:
+        phases[phase.name] = phases.get(phase.name, 0) + phase.end - phase.start
     token = call.first_token
     return ModelCall(
         node.key.path,

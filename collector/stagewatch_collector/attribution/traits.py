@@ -1,7 +1,8 @@
 """What a request is filtered and explained by: its dimensions, and the state during its spans."""
 
 from collections import Counter
-from math import isfinite
+from math import inf
+from typing import Any, Final
 
 from stagewatch import _wire
 from stagewatch_collector.attribution.dialects import shape_of
@@ -11,13 +12,13 @@ from stagewatch_collector.model.summary import Signals
 
 Dimensions = set[tuple[str, str]]
 
-LONGEST_VALUE = 128
-MAX_DIMENSIONS = 256
+LONGEST_VALUE: Final = 128
+MAX_DIMENSIONS: Final = 256
 _MAX_ITEMS = 16
 _SUMMED = (_wire.GC_PAUSE_MS, _wire.EVENT_LOOP_LAG_MS, _wire.CHUNKS)
 
 # By identity. Each entry holds its resource, so that the identity is not reused.
-_of_resource: dict[int, tuple[Attributes, Dimensions]] = {}
+_of_resource: Final[dict[int, tuple[Attributes, Dimensions]]] = {}
 
 
 def dimensions_of(nodes: list[Node]) -> Dimensions:
@@ -64,15 +65,12 @@ def _add(found: Dimensions, attributes: Attributes, keys: tuple[str, ...]) -> No
 
 def signals_of(node: Node) -> Signals:
     attributes = node.span.attributes
-    signals = {key: attributes[key] for key in node.shape.signals}
-    try:
-        if isfinite(sum(signals.values())):
-            return signals
-    except TypeError:
-        pass
-    return {
-        key: value for key, value in signals.items() if isinstance(value, int | float) and isfinite(value)
-    }
+    signals: dict[str, Any] = {}  # whole numbers stay whole
+    for key in node.shape.signals:
+        value = attributes[key]
+        if -inf < value < inf if isinstance(value, float) else isinstance(value, int):
+            signals[key] = value
+    return signals
 
 
 def merged_signals(nodes: list[Node]) -> Signals:

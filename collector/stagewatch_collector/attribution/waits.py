@@ -1,7 +1,6 @@
 """What each span may have been waiting for: its children, and the streams that it pulled."""
 
 from bisect import bisect_left, bisect_right
-from operator import itemgetter
 
 from stagewatch_collector.attribution.node import Node, Wait
 from stagewatch_collector.attribution.paths import is_plumbing
@@ -40,13 +39,13 @@ def find_waits(
             start = node.visible_start = min(max(start, parent.visible_start), parent.visible_end)
             end = node.visible_end = max(min(end, parent.visible_end), start)
         if end > start:
-            parent.waits.append((start, end, end - start, node))
+            parent.waits.append(Wait(start, end, end - start, node))
     if clipped:
         warnings.append(
             f"{spans_that(clipped, 'runs outside its parent', 'run outside their parents')}: clipped."
         )
 
-    outside: list[Wait] = [(start, end, waited, root) for start, end, waited, _ in root.pulls]
+    outside = [Wait(start, end, waited, root) for start, end, waited, _ in root.pulls]
     late: list[Wait] = []
     pullers = set()
     for stream in streams:
@@ -56,9 +55,11 @@ def find_waits(
             _open_merged_pulls(puller)
     if cancelled:
         _release_hedges(nodes)
-    return (outside or [(root.start, root.end, root.end - root.start, root)]) + sorted(
-        late, key=itemgetter(0, 1)
-    )
+    if not outside:
+        outside.append(Wait(root.start, root.end, root.end - root.start, root))
+    if late:
+        outside += sorted(late, key=lambda wait: (wait.start, wait.end))
+    return outside
 
 
 def _parent_of(node: Node, parts: dict[Node, Node]) -> Node:
@@ -86,7 +87,7 @@ def _pass_upward(call: Node, parent: Node) -> bool:
     for ancestor in ancestors:
         end = min(call.end, ancestor.visible_end)
         if end > start:
-            ancestor.waits.append((start, end, end - start, call))
+            ancestor.waits.append(Wait(start, end, end - start, call))
             start = end
     return True
 
@@ -108,14 +109,14 @@ def _hand_out_pulls(
                 (node for node in stream.ancestors() if node.end >= end and node not in parts), None
             )
             if puller is None:
-                late.append((start, end, waited, stream))
+                late.append(Wait(start, end, waited, stream))
                 waited_for = True
                 continue
         elif last_ends[puller_id] > puller.end + (0 if puller.own else _TWO_CLOCKS_NS):
             continue  # a background task, which kept the puller's context
         waited_for = waited_for or puller.blocks
         if end > start:
-            puller.waits.append((start, end, waited, stream))
+            puller.waits.append(Wait(start, end, waited, stream))
             pullers.add(puller)
     if not waited_for:
         _release(stream)
@@ -129,10 +130,10 @@ def _release(node: Node) -> None:
 
 def _open_merged_pulls(puller: Node) -> None:
     """Stages that ran between pulls that were merged get their place back."""
-    stages = sorted(wait[:2] for wait in puller.waits if not wait[3].pulls)
+    stages = sorted((wait.start, wait.end) for wait in puller.waits if not wait.target.pulls)
     opened: list[Wait] = []
     for wait in puller.waits:
-        start, end, waited, stream = wait
+        start, end, waited = wait.start, wait.end, wait.waited
         room = end - start - waited
         stretches, resumed = [], start
         if room:
@@ -148,17 +149,20 @@ def _open_merged_pulls(puller: Node) -> None:
         for began, ended in stretches:
             if ended > began:
                 before, passed = passed, passed + ended - began
-                opened.append((began, ended, waited * passed // length - waited * before // length, stream))
+                share = waited * passed // length - waited * before // length
+                opened.append(Wait(began, ended, share, wait.target))
     puller.waits = opened
 
 
 def _release_hedges(nodes: list[Node]) -> None:
     """A child that was cancelled right after a sibling succeeded lost a race. One that timed out did not."""
     for node in nodes:
-        losers = {wait[3] for wait in node.waits if wait[3].outcome == "cancelled" and wait[3].own}
+        losers = {
+            wait.target for wait in node.waits if wait.target.outcome == "cancelled" and wait.target.own
+        }
         if not losers or node.outcome == "cancelled":
             continue
-        successes = sorted(wait[1] for wait in node.waits if wait[3].outcome == "ok")
+        successes = sorted(wait.end for wait in node.waits if wait.target.outcome == "ok")
         for loser in list(losers):
             won = successes[bisect_right(successes, loser.end) - 1] if successes else 0
             patience = max(_CANCELLING_NS, (loser.end - loser.start) // 10)
@@ -166,4 +170,4 @@ def _release_hedges(nodes: list[Node]) -> None:
                 _release(loser)
             else:
                 losers.remove(loser)
-        node.waits = [wait for wait in node.waits if wait[3] not in losers]
+        node.waits = [wait for wait in node.waits if wait.target not in losers]

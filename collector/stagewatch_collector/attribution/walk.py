@@ -1,63 +1,66 @@
 """Hands a request's time down its critical path. Each span keeps what it does not pass on, so rows add up."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Final, NamedTuple
 
-from stagewatch_collector.attribution.node import Node, Phase, Wait, Window
+from stagewatch_collector.attribution.node import Node, Phase, Wait
+from stagewatch_collector.attribution.phases import NAMES
 from stagewatch_collector.model.summary import UNTRACED, RowKey, Rows
 
-CONSUMER = UNTRACED._replace(phase="consumer")
-_NO_PLAN: list[Wait] = []
+CONSUMER: Final = UNTRACED._replace(phase="consumer")
+_NO_PLAN: Final[list[Wait]] = []
+
+# The stretches in which the request waited for one span, each with how much of it is on the critical path.
+Windows = list[Wait]
 
 
 class Visit(NamedTuple):
     node: Node
-    windows: list[Window]
+    windows: Windows
     plan: list[Wait]
     own_ns: int
 
 
 def walk(
-    window: Window,
+    window: Wait,
     outside: list[Wait],
     plan_for: Callable[[Node], list[Wait]],
     span_count: int,
-    early: bool = False,
-    visits: list[Visit] | None = None,
+    early: bool,
+    visits: list[Visit] | None,
 ) -> Rows:
     """`outside` is the plan of whoever reads the request's output."""
     rows: Rows = {}
-    pending: list[tuple[Node, list[Window], int]] = []
+    pending: list[tuple[Windows, int]] = []
     if own := _hand_down([window], outside, pending, 0):
         rows[CONSUMER] = own
     while pending:
-        node, windows, depth = pending.pop()
+        windows, depth = pending.pop()
+        node = windows[0].target
         plan = plan_for(node) if node.waits and depth <= span_count else _NO_PLAN  # pulls can form a cycle
-        if plan:
-            own = _hand_down(windows, plan, pending, depth + 1)
-        else:
-            own = windows[0][2] if len(windows) == 1 else sum([amount for _, _, amount in windows])
+        own = _hand_down(windows, plan, pending, depth + 1) if plan else _waited(windows)
         if visits is not None:
             visits.append(Visit(node, windows, plan, own))
         if node.phases:
             if plan:
-                windows = [(start, end, end - start) for start, end in gaps(windows, plan)]
+                windows = [Wait(start, end, end - start, node) for start, end in gaps(windows, plan)]
             _charge_phases(rows, node.key, node.early_phases if early else node.phases, windows, own)
         elif own:
-            rows[node.key] = rows.get(node.key, 0) + own
+            _charge(rows, node.key, own)
     return rows
 
 
-def gaps(windows: list[Window], plan: list[Wait]) -> list[tuple[int, int]]:
+def gaps(windows: Windows, plan: list[Wait]) -> list[tuple[int, int]]:
     """The stretches of the windows that the plan leaves free."""
     free, place = [], 0
-    for start, end, _ in windows:
-        while place < len(plan) and plan[place][0] < end:
-            if plan[place][0] > start:
-                free.append((start, plan[place][0]))
-            start = max(start, plan[place][1])
-            if plan[place][1] > end:
+    for window in windows:
+        start, end = window.start, window.end
+        while place < len(plan) and plan[place].start < end:
+            if plan[place].start > start:
+                free.append((start, plan[place].start))
+            start = max(start, plan[place].end)
+            if plan[place].end > end:
                 break
             place += 1
         if start < end:
@@ -65,37 +68,45 @@ def gaps(windows: list[Window], plan: list[Wait]) -> list[tuple[int, int]]:
     return free
 
 
-def _hand_down(
-    windows: list[Window], plan: list[Wait], pending: list[tuple[Node, list[Window], int]], depth: int
-) -> int:
-    """Add those that were waited for to `pending`, each with its windows. Return the time that is left."""
-    shares: dict[Node, list[Window]] = {}
-    start, end, left = windows[0]
-    if len(windows) == 1 and plan and left == end - start and start <= plan[0][0] and plan[-1][1] <= end:
-        for began, ended, waited, target in plan:
-            left -= waited
-            if target in shares:
-                shares[target].append((began, ended, waited))
-            else:
-                given = shares[target] = [(began, ended, waited)]
-                pending.append((target, given, depth))
-        return left
-    left = 0
-    for (_, _, amount), claims in zip(windows, _claims(windows, plan), strict=True):
-        claimed = sum([claim[2] for claim in claims])
-        left += max(0, amount - claimed)
-        passed = 0
-        for began, ended, wanted, target in claims:
+def _waited(waits: list[Wait]) -> int:
+    total = 0
+    for wait in waits:
+        total += wait.waited
+    return total
+
+
+def _hand_down(windows: Windows, plan: list[Wait], pending: list[tuple[Windows, int]], depth: int) -> int:
+    """Add the windows of each span that was waited for to `pending`. Return the time that is left."""
+    first = windows[0]
+    is_whole = len(windows) == 1 and first.waited == first.end - first.start
+    if not (is_whole and plan and first.start <= plan[0].start and plan[-1].end <= first.end):
+        plan = _granted(windows, plan)
+    shares: dict[Node, Windows] = {}
+    for wait in plan:
+        given = shares.get(wait.target)
+        if given is None:
+            given = shares[wait.target] = [wait]
+            pending.append((given, depth))
+        else:
+            given.append(wait)
+    return _waited(windows) - _waited(plan)
+
+
+def _granted(windows: Windows, plan: list[Wait]) -> list[Wait]:
+    """The plan within the windows, shrunk where it wants more of one than that has to give."""
+    granted = []
+    for window, claims in zip(windows, _claims(windows, plan), strict=True):
+        amount, claimed, passed = window.waited, _waited(claims), 0
+        for claim in claims:
             if claimed > amount:
-                before, passed = passed, passed + wanted
-                wanted = amount * passed // claimed - amount * before // claimed
-            if wanted:
-                shares.setdefault(target, []).append((began, ended, wanted))
-    pending += [(target, given, depth) for target, given in shares.items()]
-    return left
+                before, passed = passed, passed + claim.waited
+                claim.waited = amount * passed // claimed - amount * before // claimed
+            if claim.waited:
+                granted.append(claim)
+    return granted
 
 
-def _claims(windows: list[Window], plan: list[Wait]) -> list[list[Wait]]:
+def _claims(windows: Windows, plan: list[Wait]) -> list[list[Wait]]:
     """What the plan wants of each window.
 
     A generator pulls only while it is pulled itself. So merged pulls waited within the windows, and not in
@@ -103,47 +114,57 @@ def _claims(windows: list[Window], plan: list[Wait]) -> list[list[Wait]]:
     """
     claims: list[list[Wait]] = [[] for _ in windows]
     first, count = 0, len(windows)
-    for began, ended, waited, target in plan:
-        while first < count and windows[first][1] <= began:
+    for wait in plan:
+        began, ended = wait.start, wait.end
+        while first < count and windows[first].end <= began:
             first += 1
         last = first
-        while last < count and windows[last][0] < ended:
+        while last < count and windows[last].start < ended:
             last += 1
         if last == first:
             continue
-        pieces = [(max(start, began), min(end, ended)) for start, end, _ in windows[first:last]]
+        pieces = [(max(window.start, began), min(window.end, ended)) for window in windows[first:last]]
         covered = due = sum([end - start for start, end in pieces])
-        if waited < ended - began:
-            due = min(covered, waited * (pieces[-1][1] - pieces[0][0]) // (ended - began))
+        if wait.waited < ended - began:
+            due = min(covered, wait.waited * (pieces[-1][1] - pieces[0][0]) // (ended - began))
         for place, (start, end) in enumerate(pieces, first):
-            claims[place].append((start, end, due * (end - start) // (covered or 1), target))
+            claims[place].append(Wait(start, end, due * (end - start) // (covered or 1), wait.target))
     return claims
 
 
-def _charge_phases(rows: Rows, key: RowKey, phases: Sequence[Phase], windows: list[Window], own: int) -> None:
+def _charge_phases(rows: Rows, key: RowKey, phases: tuple[Phase, ...], windows: Windows, own: int) -> None:
     lengths: dict[str, int] = {}
-    last_name, last_start, _ = phases[-1]
-    for start, end, amount in windows:
-        if last_name == "decode" and start + amount >= last_start:
+    last, total = phases[-1], 0
+    for window in windows:
+        start, end, amount = window.start, window.end, window.waited
+        if start + amount >= last.start and last.name == "decode":
             end = start + amount  # what merged pulls left out lies between chunks
-        for name, began, ended in phases:
+        for phase in phases:
+            began, ended = phase.start, phase.end
             if began < end and ended > start and amount:
                 overlap = (ended if ended < end else end) - (began if began > start else start)
                 if amount < end - start:
                     overlap = overlap * amount // (end - start)
-                lengths[name] = lengths.get(name, 0) + overlap
-    total, passed = sum(lengths.values()), 0
+                lengths[phase.name] = lengths.get(phase.name, 0) + overlap
+                total += overlap
     if own and not total:
-        rows[key] = rows.get(key, 0) + own
+        _charge(rows, key, own)
+    keys, passed = _by_phase(key), 0
     for name, length in lengths.items():
         if length and total != own:
             before, passed = passed, passed + length
             length = own * passed // total - own * before // total
         if length:
-            phase_key = _in_phase(key, name)
-            rows[phase_key] = rows.get(phase_key, 0) + length
+            _charge(rows, keys[name], length)
 
 
-@functools.lru_cache(maxsize=4_096)
-def _in_phase(key: RowKey, phase: str) -> RowKey:
-    return key._replace(phase=phase)
+def _charge(rows: Rows, key: RowKey, time: int) -> None:
+    count = len(rows)
+    before = rows.setdefault(key, time)  # a key is slow to hash, and nearly always new
+    if len(rows) == count:
+        rows[key] = before + time
+
+
+@functools.lru_cache(maxsize=1_024)
+def _by_phase(key: RowKey) -> dict[str, RowKey]:
+    return {name: key._replace(phase=name) for name in NAMES}

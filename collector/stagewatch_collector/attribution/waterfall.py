@@ -42,7 +42,7 @@ def _entry(node: Node, request: Request) -> TimelineSpan:
         node.start - zero,
         node.end - node.start,
         0,
-        phases=[PhaseInterval(name, start - zero, end - zero) for name, start, end in node.phases],
+        phases=[PhaseInterval(phase.name, phase.start - zero, phase.end - zero) for phase in node.phases],
         call=model_call(node, request) if node.call else None,
     )
 

@@ -3,8 +3,6 @@
 import logging
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
 
 import numpy as np
 import numpy.typing as npt
@@ -18,7 +16,8 @@ from stagewatch_collector.storage.pending import claims
 from stagewatch_collector.storage.pending.takeover import Takeover
 from stagewatch_collector.storage.span_rows import MAX_SPANS_IN_TRACE, StoredTrace
 from stagewatch_collector.storage.store import Store
-from stagewatch_collector.storage.summaries import Attributed, recent_pipelines, summary_rows, write_summaries
+from stagewatch_collector.storage.summaries import recent_pipelines, write_summaries
+from stagewatch_collector.storage.summary_columns import SummaryColumns
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +25,6 @@ MAX_PIPELINES = 1_000
 OTHER_PIPELINES = "(other)"
 
 _SPANS_IN_STRETCH = 40_000
-_SUMMARIES_AT_ONCE = 500  # they become rows while they are still in the processor's cache
 _PASS_INTERVAL_SECONDS = 0.7  # a pass has a fixed cost, so spans gather for this long
 _POLL_SECONDS = 2.0  # how often progress is recorded, and others' work is looked for
 _RETRY_SECONDS = 1.0
@@ -156,24 +154,20 @@ class Attributor:
                 self._give_up("too large for the query limits")
             return
         oversized: dict[int, int] = {}
-        requests, parts = self._summarized(traces, oversized), []
-        while some := list(islice(requests, _SUMMARIES_AT_ONCE)):
-            parts += self._rows(some)
-        if parts:
-            write_summaries(self._database, parts)
-        for key, start in oversized.items():
-            self._remember_oversized(key, start)
-
-    def _summarized(self, traces: Iterable[StoredTrace], oversized: dict[int, int]) -> Iterator[Attributed]:
+        summaries = SummaryColumns(RULES_VERSION)
         for trace in traces:
             if trace.stored_spans > MAX_SPANS_IN_TRACE:
                 oversized[trace.key] = trace.spans[-1].start_ns // 10**9
             try:
-                summary = self._summary(trace)
+                summaries.add(
+                    self._summary(trace), trace.key, trace.stored_spans, trace.arrived_ns, trace.minutes
+                )
+                self.attributed += 1
             except Exception:
                 self._give_up(trace.spans[0].trace_id)
-            else:
-                yield Attributed(summary, trace.key, trace.stored_spans, trace.arrived_ns, trace.minutes)
+        write_summaries(self._database, summaries)
+        for key, start in oversized.items():
+            self._remember_oversized(key, start)
 
     def _remember_oversized(self, key: int, last_start_seconds: int) -> None:
         self._oversized[key] = last_start_seconds
@@ -195,18 +189,6 @@ class Attributor:
             )
             summary.pipeline = OTHER_PIPELINES
         return summary
-
-    def _rows(self, requests: Sequence[Attributed]) -> list[pa.Table]:
-        try:
-            rows = summary_rows(requests, RULES_VERSION)
-        except Exception:
-            # A value that its column cannot hold: find it by halving.
-            if half := len(requests) // 2:
-                return self._rows(requests[:half]) + self._rows(requests[half:])
-            self._give_up(requests[0].summary.trace_id)
-            return []
-        self.attributed += len(requests)
-        return [rows]
 
     def _give_up(self, trace: str) -> None:
         self.failures += 1

@@ -1,11 +1,11 @@
 """A span as its sender wrote it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 # Values keep their types and nesting, as JSON has them. Bytes are base64 text.
-Attributes = Mapping[str, Any]
+Attributes = dict[str, Any]
 
 # OTLP's span kinds.
 INTERNAL, SERVER, CLIENT, PRODUCER, CONSUMER = range(1, 6)

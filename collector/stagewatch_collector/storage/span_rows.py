@@ -1,8 +1,9 @@
 """Rows of the `spans` table to `Span`s, a column at a time."""
 
-from collections.abc import Callable, Collection, Iterator
-from itertools import pairwise, repeat
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, Final
 
 import numpy as np
 import numpy.typing as npt
@@ -10,7 +11,7 @@ import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from stagewatch_collector.model.span import Event, Link, Span
+from stagewatch_collector.model.span import Attributes, Event, Link, Span
 
 MAX_SPANS_IN_TRACE = 20_000
 COLUMNS = pa.schema(
@@ -24,16 +25,17 @@ COLUMNS = pa.schema(
     }
 )
 
-_STATUS_ERROR = 2
+_STATUS_ERROR: Final = 2
 _SPANS_AT_ONCE = 2_000  # Python objects are far larger than their Arrow rows
 
 
-class StoredTrace(NamedTuple):
+@dataclass(slots=True)
+class StoredTrace:
     key: int
     spans: list[Span]  # the first MAX_SPANS_IN_TRACE to start
     stored_spans: int
     arrived_ns: int  # of the last span
-    minutes: Collection[int]  # in which its spans start
+    minutes: list[int]  # in which its spans start
 
 
 def to_traces(rows: pa.Table) -> Iterator[StoredTrace]:
@@ -64,12 +66,11 @@ def to_traces(rows: pa.Table) -> Iterator[StoredTrace]:
     [batch] = rows.to_batches()
     for first_trace, last_trace in pairwise(cuts):
         own_bounds = bounds[first_trace : last_trace + 1]
-        spans = _spans(batch.take(kept[own_bounds[0] : own_bounds[-1]]))
-        for begin, end in pairwise((own_bounds - own_bounds[0]).tolist()):
+        some = _Traces(batch.take(kept[own_bounds[0] : own_bounds[-1]]), own_bounds - own_bounds[0])
+        for number in range(last_trace - first_trace):
             trace_key, count, arrived_ns, first = next(facts)
-            yield StoredTrace(
-                trace_key, spans[begin:end], count, arrived_ns, set(minutes[first : first + count])
-            )
+            own_minutes = list(set(minutes[first : first + count]))
+            yield StoredTrace(trace_key, some.spans(number), count, arrived_ns, own_minutes)
 
 
 def changes(values: npt.NDArray[Any]) -> npt.NDArray[np.bool_]:
@@ -77,37 +78,60 @@ def changes(values: npt.NDArray[Any]) -> npt.NDArray[np.bool_]:
     return np.concatenate([[True], values[1:] != values[:-1]])
 
 
-def _spans(rows: pa.RecordBatch) -> list[Span]:
-    def numbers(name: str) -> Any:
-        return rows[name].to_numpy()
+class _Traces:
+    """A trace becomes objects when it is asked for, so that they are used while in the processor's cache."""
 
-    def repeated(name: str, parse: Callable[[bytes], Any] = bytes.decode) -> Iterator[Any]:
-        coded = rows[name].dictionary_encode()
-        values = list(map(parse, coded.dictionary.to_pylist()))
-        if len(values) == 1:
-            return repeat(values[0])
-        return map(values.__getitem__, coded.indices.to_numpy().tolist())
+    def __init__(self, rows: Any, bounds: Any) -> None:
+        self._bounds: list[int] = bounds.tolist()
+        joined = pc.binary_join(pa.ListArray.from_arrays(bounds, rows["attributes"]), b",")
+        self._attributes: list[bytes] = joined.to_pylist()
+        self._trace_ids: list[bytes] = rows["trace_id"].take(bounds[:-1]).to_pylist()
+        self._span_ids = _numbers(rows["span_id"])
+        self._parent_ids = _numbers(rows["parent_id"])
+        self._starts = _numbers(rows["start_ns"])
+        self._durations = _numbers(rows["duration_ns"])
+        self._kinds = _numbers(rows["kind"])
+        self._statuses = _numbers(rows["status"])
+        self._names = _repeated(rows["name"], bytes.decode)
+        self._resources = _repeated(rows["resource"], orjson.loads)
+        self._scopes = _repeated(rows["scope"], bytes.decode)
+        self._messages = _repeated(rows["status_message"], bytes.decode)
+        self._events = _repeated(rows["events"], _events)
+        self._links = _repeated(rows["links"], _links)
 
-    joined = pc.binary_join(pa.ListArray.from_arrays([0, len(rows)], rows["attributes"]), b",")
-    return list(
-        map(
-            Span,
-            repeated("trace_id"),
-            numbers("span_id").tolist(),
-            numbers("parent_id").tolist(),
-            repeated("name"),
-            numbers("start_ns").tolist(),
-            (numbers("start_ns") + numbers("duration_ns")).tolist(),
-            orjson.loads(b"".join((b"[", joined[0].as_buffer(), b"]"))),
-            repeated("resource", orjson.loads),
-            repeated("scope"),
-            numbers("kind").tolist(),
-            (numbers("status") == _STATUS_ERROR).tolist(),
-            repeated("status_message"),
-            repeated("events", _events),
-            repeated("links", _links),
-        )
-    )
+    def spans(self, number: int) -> list[Span]:
+        trace_id, first = self._trace_ids[number].decode(), self._bounds[number]
+        attributes: list[Attributes] = orjson.loads(b"".join([b"[", self._attributes[number], b"]"]))
+        return [
+            Span(
+                trace_id,
+                self._span_ids[row],
+                self._parent_ids[row],
+                self._names[row],
+                self._starts[row],
+                self._starts[row] + self._durations[row],
+                attributes[row - first],
+                self._resources[row],
+                self._scopes[row],
+                self._kinds[row],
+                self._statuses[row] == _STATUS_ERROR,
+                self._messages[row],
+                self._events[row],
+                self._links[row],
+            )
+            for row in range(first, self._bounds[number + 1])
+        ]
+
+
+def _numbers(column: Any) -> list[int]:
+    numbers: list[int] = column.to_numpy().tolist()
+    return numbers
+
+
+def _repeated(column: Any, parse: Callable[[bytes], Any]) -> list[Any]:
+    coded = column.dictionary_encode()
+    values = [parse(text) for text in coded.dictionary.to_pylist()]
+    return values * len(column) if len(values) == 1 else [values[code] for code in _numbers(coded.indices)]
 
 
 def _events(text: bytes) -> tuple[Event, ...]:

@@ -1,27 +1,19 @@
 """Writes and samples the `summaries` table."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from stagewatch_collector.model.selection import Selection
 from stagewatch_collector.model.summary import RequestSummary
 from stagewatch_collector.storage import keys
 from stagewatch_collector.storage.database import Database
 from stagewatch_collector.storage.filters import REQUESTS, condition
-from stagewatch_collector.storage.summary_rows import (
-    BASIC_COLUMNS,
-    DETAIL_COLUMNS,
-    Detail,
-    to_columns,
-    to_summaries,
-)
+from stagewatch_collector.storage.summary_columns import SummaryColumns
+from stagewatch_collector.storage.summary_rows import BASIC_COLUMNS, DETAIL_COLUMNS, Detail, to_summaries
 
-_RETIRED = RequestSummary("", "", 0, 0, None, "", 0, {}, {})
-_DAY_NS = 86_400 * 10**9
 _QUICK_MINUTES = 20
 
 
@@ -30,41 +22,9 @@ class Sample(NamedTuple):
     matched: int  # more than len(requests) when they are a sample
 
 
-class Attributed(NamedTuple):
-    """A summary, and what the table must know about the spans that it came from."""
-
-    summary: RequestSummary
-    trace_key: int
-    stored_spans: int
-    arrived_ns: int  # of the last span
-    minutes: Collection[int] = ()  # in which its spans start
-
-
-def write_summaries(database: Database, parts: Sequence[pa.Table]) -> None:
-    database.insert_arrow("summaries", pa.concat_tables(parts).combine_chunks())
-
-
-def summary_rows(requests: Sequence[Attributed], rules_version: int) -> pa.Table:
-    """Rows that replace earlier summaries of these requests, whoever wrote those and whenever.
-
-    One made from fewer spans may lie under another minute, but only one in which a span starts. Retiring
-    all of those in the same insert needs no read and no lock.
-    """
-    minutes = [keys.minute_of(request.summary.start_ns) for request in requests]
-    retired = [
-        (minute, request._replace(summary=_RETIRED))
-        for request, current in zip(requests, minutes, strict=True)
-        for minute in request.minutes
-        if minute != current
-    ]
-    rows = [*requests, *(request for _, request in retired)]
-    columns = to_columns([row.summary for row in rows])
-    columns["minute"] = pa.array([*minutes, *(minute for minute, _ in retired)], pa.uint32())
-    columns["retired"] = pa.array(np.arange(len(rows)) >= len(requests))
-    columns["trace_key"] = pa.array([row.trace_key for row in rows], pa.uint64())
-    columns["version"] = pa.array([row.stored_spans << 16 | rules_version for row in rows], pa.uint64())
-    columns["arrived"] = pa.array([row.arrived_ns // _DAY_NS for row in rows], pa.date32())
-    return pa.table(columns)
+def write_summaries(database: Database, summaries: SummaryColumns) -> None:
+    if summaries:
+        database.insert_arrow("summaries", summaries.table())
 
 
 def read_summaries(
