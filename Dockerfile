@@ -1,14 +1,15 @@
 # One image for the collector and the agent.
-FROM python:3.11-slim-bookworm AS build
+# The full image has the C compiler that hatch_build.py needs.
+FROM python:3.11-bookworm AS build
 WORKDIR /src
 RUN python -m venv /opt/installer && /opt/installer/bin/pip install --no-cache-dir uv==0.13.15
 RUN python -m venv --without-pip /opt/stagewatch
-COPY pyproject.toml constraints.txt README.md LICENSE ./
+COPY pyproject.toml hatch_build.py constraints.txt README.md LICENSE ./
 COPY sdk sdk
 COPY collector collector
 COPY dashboards/stagewatch_dashboards dashboards/stagewatch_dashboards
-# Compiled now, since a read-only root would compile everything again at each start.
-RUN /opt/installer/bin/uv pip install --python /opt/stagewatch --compile-bytecode \
+# Bytecode is made now, since a read-only root would make it again at each start.
+RUN STAGEWATCH_COMPILE=1 /opt/installer/bin/uv pip install --python /opt/stagewatch --compile-bytecode \
     --constraint constraints.txt '.[collector]'
 
 FROM python:3.11-slim-bookworm

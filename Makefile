@@ -6,6 +6,9 @@ ifdef PIP_FIND_LINKS
 export UV_FIND_LINKS ?= $(PIP_FIND_LINKS)
 endif
 
+# A checkout runs as plain Python, so its install need not fetch the compiler.
+%/installed: export STAGEWATCH_COMPILE = 0
+
 .PHONY: demo test lint pins
 
 demo: .venv-demo/installed

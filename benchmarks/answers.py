@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 from benchmarks.filling import TEN_MILLION, filled
+from benchmarks.installed import use_wheel
 from benchmarks.senders import Meter
 from tests.support.collector import serving
 
@@ -83,6 +84,7 @@ def main():
     parser.add_argument("--quick", action="store_true", help="a twentieth of the requests")
     parser.add_argument("--keep", type=Path, metavar="FOLDER")
     arguments = parser.parse_args()
+    use_wheel()
     with tempfile.TemporaryDirectory() as scratch:
         spans = TEN_MILLION // (20 if arguments.quick else 1)
         return 0 if report(arguments.keep or Path(scratch), spans) else 1

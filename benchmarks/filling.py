@@ -12,6 +12,7 @@ from contextlib import closing
 from pathlib import Path
 
 from benchmarks import workload
+from benchmarks.installed import use_wheel
 from benchmarks.senders import Meter, send
 from stagewatch_collector.storage.settings import StorageSettings
 from stagewatch_collector.storage.store import Store
@@ -66,4 +67,5 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("--spans", type=int, default=TEN_MILLION)
     arguments = parser.parse_args()
+    use_wheel()
     print(filled(arguments.folder, arguments.spans))

@@ -24,6 +24,7 @@ import pyarrow as pa
 
 from benchmarks import workload
 from benchmarks.filling import bytes_a_span, wait_attributed
+from benchmarks.installed import use_wheel
 from benchmarks.isolation import rerun_isolated
 from benchmarks.senders import Meter, send
 from benchmarks.workload import SPANS_IN_ROUND
@@ -98,6 +99,12 @@ def measure_embedded(folder, rounds, probes):
     return figures
 
 
+def measure_plain_python(folder, rounds):
+    with serving(folder, PYTHONPATH="") as collector:
+        _, meter = run_load(collector, sources(), rounds)
+    return rounds * SPANS_IN_ROUND / meter.cpu_seconds
+
+
 def measure_server(folder, rounds):
     """CPU-seconds a span, of the collector and of ClickHouse."""
     with running_servers(folder) as [server], serving(folder, "--clickhouse", server.url) as collector:
@@ -168,6 +175,7 @@ def report(folder, quick):
     rounds = 30 if quick else 240
     spans = rounds * SPANS_IN_ROUND
     own = measure_embedded(folder / "embedded", rounds, probes=3 if quick else 10)
+    plain = measure_plain_python(folder / "plain", rounds // 2)
     collector, clickhouse = measure_server(folder / "server", rounds // 2)
     bare = measure_bare_insert(folder / "bare", rounds // 2)
     mlflow, mlflow_wall = measure_mlflow(folder / "mlflow", 1 if quick else 3)
@@ -177,6 +185,7 @@ def report(folder, quick):
         ("Spans stored and attributed per CPU-second", f"{rate:,.0f}", "30,000, then 100,000"),
         (f"Spans stored per CPU-second by {MLFLOW.replace('==', ' ')}", f"{mlflow:,.0f}", ""),
         ("Times MLflow", f"{rate / mlflow:.0f}", "30"),
+        ("Installed without a C compiler", f"{plain:,.0f} ({plain / mlflow:.0f} times MLflow)", ""),
         ("Spans per CPU-second in a bare Arrow insert", f"{bare:,.0f}", ""),
         ("Spans a second", f"{spans / own['seconds']:,.0f} (MLflow {mlflow_wall:,.0f})", ""),
         ("With a server: spans per CPU-second of the collector", f"{1 / collector:,.0f}", ""),
@@ -204,6 +213,7 @@ def main():
     arguments = parser.parse_args()
     if not arguments.isolated:
         install_mlflow()
+        use_wheel()
         rerun_isolated()
     with tempfile.TemporaryDirectory() as folder:
         report(Path(folder), arguments.quick)

@@ -18,6 +18,7 @@ from playwright.sync_api import sync_playwright
 
 from benchmarks import workload
 from benchmarks.filling import TEN_MILLION, filled, wait_attributed
+from benchmarks.installed import use_wheel
 from stagewatch_collector.cli.connection import Client
 from stagewatch_collector.ingest.signals import METRICS
 from tests.dashboards import traffic
@@ -106,6 +107,7 @@ def main():
     parser.add_argument("--quick", action="store_true", help="200,000 spans, and fewer loads")
     parser.add_argument("--folder", type=Path, help="one that `benchmarks.filling` has filled; it is copied")
     arguments = parser.parse_args()
+    use_wheel()
     with tempfile.TemporaryDirectory(prefix="stagewatch-pages-") as scratch:
         folder = Path(scratch, "collector")
         steps = filled(arguments.folder or folder, 200_000 if arguments.quick else TEN_MILLION)

@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 from benchmarks.filling import TEN_MILLION, bytes_a_span, filled
+from benchmarks.installed import use_wheel
 from benchmarks.senders import Meter
 from tests.support.collector import serving
 
@@ -63,6 +64,7 @@ def main():
     parser.add_argument("--quick", action="store_true", help="a twentieth of the spans")
     parser.add_argument("--keep", type=Path, metavar="FOLDER")
     arguments = parser.parse_args()
+    use_wheel()
     with tempfile.TemporaryDirectory() as scratch:
         report(arguments.keep or Path(scratch), TEN_MILLION // (20 if arguments.quick else 1))
 

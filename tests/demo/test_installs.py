@@ -3,24 +3,21 @@
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from tests.support.collector import clean_environment
 from tests.support.outside import REPOSITORY, program
+from tests.support.wheel import UV, build_wheel
 
-UV = Path(sys.executable).with_name("uv")
 
-
-def run(*command, folder):
-    environment = clean_environment()
-    environment.pop("PYTHONPATH", None)
+def run(*command, folder, **variables):
+    environment = clean_environment(**{"PYTHONPATH": "", **variables})
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
 
 
-def succeed(*command, folder):
-    done = run(*command, folder=folder)
+def succeed(*command, folder, **variables):
+    done = run(*command, folder=folder, **variables)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -29,7 +26,7 @@ def succeed(*command, folder):
 def repository(tmp_path_factory):
     """A repository of the working tree's files, so that uncommitted changes are tested too."""
     git, folder = program("git"), tmp_path_factory.mktemp("repository")
-    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+    for name in ("pyproject.toml", "hatch_build.py", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(REPOSITORY / name, folder)
     for name in ("sdk", "collector", "dashboards"):
         shutil.copytree(REPOSITORY / name, folder / name)
@@ -43,15 +40,14 @@ def repository(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def wheel(repository, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wheel")
-    succeed(UV, "build", "--wheel", "--out-dir", folder, folder=repository)
-    return next(folder.glob("*.whl"))
+    return build_wheel(tmp_path_factory.mktemp("wheel"), repository)
 
 
 def install(requirement, folder):
     succeed(UV, "venv", "--python", sys.executable, "environment", folder=folder)
     pins = REPOSITORY / "constraints.txt"
-    succeed(UV, "pip", "install", "--python", "environment", "--constraint", pins, requirement, folder=folder)
+    command = [UV, "pip", "install", "--python", "environment", "--constraint", pins, requirement]
+    succeed(*command, folder=folder, STAGEWATCH_COMPILE="0")  # so a git URL tests the plain build
     return folder / "environment" / "bin"
 
 
@@ -63,6 +59,33 @@ def test_the_demo_runs(source, repository, wheel, tmp_path):
         scripts / "stagewatch", "demo", "--exit", "--port", "0", "--requests", "8", folder=tmp_path
     )
     assert "chat: total time, 8 requests" in printed
+
+
+@pytest.mark.timeout(600)
+def test_compiled_attribution_passes_the_tests_of_its_source(wheel):
+    compiled = {"folder": REPOSITORY, "PYTHONPATH": str(wheel.parent / "files")}
+    code = "from stagewatch_collector.attribution import walk; print(walk.__file__)"
+    assert succeed(sys.executable, "-c", code, **compiled).strip().endswith(".so")
+    tests = ["tests/attribution", "tests/storage/test_store.py", "-k", "not (server or cluster)"]
+    assert " passed" in succeed(sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *tests, **compiled)
+
+
+@pytest.mark.parametrize(
+    "variables", [{"STAGEWATCH_COMPILE": "0"}, {"CC": "absent-compiler"}, {"CC": "false"}]
+)
+def test_the_wheel_is_plain_python_by_choice_or_for_want_of_a_compiler(variables, repository, tmp_path):
+    assert build_wheel(tmp_path, repository, **variables).name.endswith("-py3-none-any.whl")
+    assert not any(tmp_path.rglob("*.so"))
+
+
+@pytest.mark.parametrize(
+    ("choice", "message"), [("1", "compiling failed"), ("yes", "STAGEWATCH_COMPILE must be 0 or 1")]
+)
+def test_a_build_that_cannot_do_as_asked_says_why(choice, message, repository, tmp_path):
+    variables = {"STAGEWATCH_COMPILE": choice, "CC": "false"}
+    done = run(UV, "build", "--wheel", "--out-dir", tmp_path, folder=repository, **variables)
+    assert done.returncode != 0
+    assert message in done.stderr
 
 
 def test_the_base_install_has_the_sdk_and_no_collector_dependency(wheel, tmp_path):

@@ -44,9 +44,11 @@ def build(stage, root):
 @pytest.mark.timeout(900)  # it installs and compiles every dependency
 def test_the_steps_install_a_collector_that_runs_as_its_user(volumes):
     first, last = stages()
-    assert dict(first)["FROM"].split()[0] == dict(last)["FROM"]  # the environment links to this Python
+    # The environment links to this Python.
+    assert dict(first)["FROM"].split()[0] == dict(last)["FROM"].replace("-slim", "")
     build(first, volumes)
     installed = volumes / dict(last)["COPY"].split()[1].lstrip("/")
+    assert any(installed.glob("lib/*/site-packages/stagewatch_collector/*.so"))
     for left_behind in ("src", "opt/installer"):
         shutil.rmtree(volumes / left_behind)
     build(last, volumes)
