@@ -31,7 +31,7 @@ from setuptools import setup
 
 options = ["--ignore-missing-imports", "--follow-imports=silent", "--no-site-packages"]
 library = "stagewatch_collector._"
-modules = mypycify(options + sys.argv[1:], opt_level="2", debug_level="0", group_name=library)
+modules = mypycify(options + sys.argv[1:], debug_level="0", group_name=library)
 setup(packages=[], ext_modules=modules, script_args=["build_ext", "--inplace"])
 """
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import fields
+from typing import Final
 
 from stagewatch import _wire
 from stagewatch_collector.attribution import dialects, values
@@ -9,8 +10,8 @@ from stagewatch_collector.attribution.node import CallFacts, Node
 from stagewatch_collector.attribution.reading import read_call, read_server_span
 from stagewatch_collector.model.span import CLIENT
 
-_FACTS = [field.name for field in fields(CallFacts)]
-_NEIGHBOURS = 4  # how far apart, in order of start, two layers' spans of one call can be
+_FACTS: Final = [field.name for field in fields(CallFacts)]
+_NEIGHBOURS: Final = 4  # how far apart, in order of start, two layers' spans of one call can be
 
 
 def find_calls(nodes: list[Node]) -> dict[Node, Node]:

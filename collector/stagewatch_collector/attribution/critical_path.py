@@ -1,8 +1,10 @@
 """Which of a span's waits held it up, found by walking back from its end."""
 
+from typing import Final
+
 from stagewatch_collector.attribution.node import Node, Wait
 
-_STARTED_TOGETHER_NS = 2_000_000
+_STARTED_TOGETHER_NS: Final = 2_000_000
 
 
 def by_end(wait: Wait) -> tuple[int, int, int]:

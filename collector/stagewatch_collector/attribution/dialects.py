@@ -2,10 +2,11 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Final
 
 from stagewatch import _wire
 
-_OPERATIONS = {
+_OPERATIONS: Final = {
     "chat": "llm",
     "text_completion": "llm",
     "completion": "llm",
@@ -21,7 +22,7 @@ _OPERATIONS = {
     "agent_step": "agent",
     "invoke_workflow": "pipeline",
 }
-_COMMON = {
+_COMMON: Final = {
     "llm": "llm",
     "embedding": "embedding",
     "retriever": "retrieval",
@@ -30,7 +31,7 @@ _COMMON = {
     "tool": "tool",
     "agent": "agent",
 }
-_VERCEL = {
+_VERCEL: Final = {
     **{f"ai.{verb}{what}": "llm" for verb in ("stream", "generate") for what in ("text", "object")},
     **{f"ai.{verb}{what}.do{verb}": "llm" for verb in ("stream", "generate") for what in ("text", "object")},
     **{f"ai.embed{rest}": "embedding" for rest in ("", "many", ".doembed", "many.doembed")},
@@ -38,10 +39,10 @@ _VERCEL = {
     "ai.rerank.dorerank": "rerank",
     "ai.toolcall": "tool",
 }
-_VECTOR_STORES = ("chroma", "chromadb", "lancedb", "marqo", "milvus", "pinecone", "qdrant", "weaviate")
+_VECTOR_STORES: Final = ("chroma", "chromadb", "lancedb", "marqo", "milvus", "pinecone", "qdrant", "weaviate")
 
 # An attribute, and the kind for each of its values in lower case. The first that matches wins.
-KINDS: dict[str, dict[str, str]] = {
+KINDS: Final[dict[str, dict[str, str]]] = {
     _wire.KIND: {kind: kind for kind in _wire.KINDS},
     "openinference.span.kind": _COMMON,
     "langfuse.observation.type": _COMMON | {"generation": "llm"},
@@ -56,7 +57,7 @@ KINDS: dict[str, dict[str, str]] = {
 
 # A fact about a model call, and the attributes that may hold it. "a#b.c" is a field of the JSON text in a.
 _LANGFUSE_USAGE, _MLFLOW_USAGE = "langfuse.observation.usage_details#", "mlflow.chat.tokenUsage#"
-TEXTS = {
+TEXTS: Final = {
     "model": (
         _wire.REQUEST_MODEL,
         _wire.RESPONSE_MODEL,
@@ -77,7 +78,7 @@ TEXTS = {
     ),
     "response_id": (_wire.RESPONSE_ID, "ai.response.id"),
 }
-COUNTS = {
+COUNTS: Final = {
     "input_tokens": (
         _wire.INPUT_TOKENS,
         "gen_ai.usage.prompt_tokens",
@@ -115,7 +116,7 @@ COUNTS = {
     ),
     "attempts": (_wire.ATTEMPTS,),
 }
-FLAGS = {
+FLAGS: Final = {
     "streamed": (
         _wire.STREAMED,
         "gen_ai.is_streaming",
@@ -125,7 +126,7 @@ FLAGS = {
     )
 }
 # Our own times, in milliseconds: the fact, the attribute, and whether it is an offset. The last one wins.
-TIMES = (
+TIMES: Final = (
     ("sent", _wire.FIRST_ATTEMPT_MS, True),
     ("last_attempt", _wire.LAST_ATTEMPT_MS, True),
     ("first_token", _wire.FIRST_TOKEN_MS, True),
@@ -134,45 +135,51 @@ TIMES = (
     ("inter_token", _wire.SERVER_INTER_TOKEN_MS, False),
     ("inter_token", _wire.INTER_TOKEN_MS, False),
 )
-SERVER_FIGURES = (
+SERVER_FIGURES: Final = (
     _wire.SERVER_QUEUE_MS,
     _wire.SERVER_MODEL_LOAD_MS,
     _wire.SERVER_PREFILL_MS,
     _wire.SERVER_DECODE_MS,
 )
-BASE_URLS = ("gen_ai.openai.api_base", "llm.openai.api_base")
+BASE_URLS: Final = ("gen_ai.openai.api_base", "llm.openai.api_base")
 
 # The first chunk, which may hold no token, with nanoseconds to the unit. OpenLIT's
 # `gen_ai.server.time_to_first_token` is not here: it starts counting only once the headers have come.
-FIRST_CHUNK_OFFSETS = {
+FIRST_CHUNK_OFFSETS: Final = {
     "gen_ai.response.time_to_first_chunk": 1e9,
     "gen_ai.client.operation.time_to_first_chunk": 1e9,
     "ai.response.msToFirstChunk": 1e6,
     "ai.stream.msToFirstChunk": 1e6,
 }
-FIRST_CHUNK_TIMESTAMP = "langfuse.observation.completion_start_time"
-CHUNK_EVENTS = (
+FIRST_CHUNK_TIMESTAMP: Final = "langfuse.observation.completion_start_time"
+CHUNK_EVENTS: Final = (
     "First Token Stream Event",
     "gen_ai.content.completion.chunk",
     "llm.content.completion.chunk",
     "mlflow.chunk.item.",
     "ai.stream.firstChunk",
 )
-CHUNK_BODY = "mlflow.chunk.value"  # on an event; it tells the first token from the first chunk
+CHUNK_BODY: Final = "mlflow.chunk.value"  # on an event; it tells the first token from the first chunk
 
-SERVER_LATENCY = "gen_ai.latency."  # vLLM's and SGLang's own spans
-SERVER_QUEUE_SPAN = "prefill_waiting"  # SGLang gives its queue as a span
-STAGE_NAME = "traceloop.entity.name"  # the span's own name has ".task" or the like added
-HTTP_METHODS = ("http.request.method", "http.method")
-HOSTS = ("host.name", "host.id", "hostname", "k8s.node.name", "ip")
+SERVER_LATENCY: Final = "gen_ai.latency."  # vLLM's and SGLang's own spans
+SERVER_QUEUE_SPAN: Final = "prefill_waiting"  # SGLang gives its queue as a span
+STAGE_NAME: Final = "traceloop.entity.name"  # the span's own name has ".task" or the like added
+HTTP_METHODS: Final = ("http.request.method", "http.method")
+HOSTS: Final = ("host.name", "host.id", "hostname", "k8s.node.name", "ip")
 
 # A framework's spans about its own workings. The last is A2A's idle wait for the agent beside it.
-PLUMBING_SCOPES = ("fastapi",)
-PLUMBING_ENDINGS = (" http send", " http receive", " websocket send", " websocket receive", ".dequeue_event")
+PLUMBING_SCOPES: Final = ("fastapi",)
+PLUMBING_ENDINGS: Final = (
+    " http send",
+    " http receive",
+    " websocket send",
+    " websocket receive",
+    ".dequeue_event",
+)
 
 # Numbers about the state during a span.
-SIGNAL_PREFIXES = ("stagewatch.gpu.", "stagewatch.host.", "stagewatch.process.", "stagewatch.sample.")
-SIGNALS = (
+SIGNAL_PREFIXES: Final = ("stagewatch.gpu.", "stagewatch.host.", "stagewatch.process.", "stagewatch.sample.")
+SIGNALS: Final = (
     _wire.FIRST_CALL,
     _wire.MODEL_LOAD,
     _wire.CACHE_HIT,
@@ -183,7 +190,7 @@ SIGNALS = (
 )
 
 # Attributes that say nothing about which kind of request this is: measurements, content and bookkeeping.
-NOT_DIMENSIONS = (
+NOT_DIMENSIONS: Final = (
     *SIGNAL_PREFIXES,
     *FIRST_CHUNK_OFFSETS,
     *(
@@ -212,7 +219,7 @@ NOT_DIMENSIONS = (
     *("ai.prompt", "ai.response.", "ai.usage.", "ai.value", "ai.embedding", "ai.toolCall.args"),
     *("code.", "telemetry.sdk.", "thread.", "process.command", "process.runtime.description"),
 )
-DIMENSIONS_ANYWAY = (_wire.GPU_UUID,)
+DIMENSIONS_ANYWAY: Final = (_wire.GPU_UUID,)
 
 
 @dataclass(slots=True)
@@ -230,12 +237,12 @@ class Shape:
     has_extras: bool  # pulls, outputs, a mark, an outcome or a budget
 
 
-_SOURCES = [
+_SOURCES: Final = [
     (fact, key, tuple(way.split(".")) if way else ())
     for fact, sources in (TEXTS | COUNTS | FLAGS).items()
     for key, _, way in (source.partition("#") for source in sources)
 ]
-_EXTRAS = (_wire.PULLS, _wire.OUTPUTS_MS, _wire.FIRST_TOKEN_MARK_MS, _wire.OUTCOME, _wire.BUDGET_MS)
+_EXTRAS: Final = (_wire.PULLS, _wire.OUTPUTS_MS, _wire.FIRST_TOKEN_MARK_MS, _wire.OUTCOME, _wire.BUDGET_MS)
 
 
 @functools.lru_cache(maxsize=2_048)

@@ -1,6 +1,7 @@
 """The name of a request's pipeline, and the row that each span's own time goes to."""
 
 import functools
+from typing import Final
 
 from stagewatch_collector.attribution import dialects
 from stagewatch_collector.attribution.node import Node
@@ -8,9 +9,9 @@ from stagewatch_collector.attribution.repair import is_stand_in
 from stagewatch_collector.model.span import SERVER
 from stagewatch_collector.model.summary import INCOMPLETE, Path, RowKey
 
-MAX_DEPTH = 12
-MAX_PATHS = 200  # in one request
-OTHER = RowKey(("(other)",), "other", None)
+MAX_DEPTH: Final = 12
+MAX_PATHS: Final = 200  # in one request
+OTHER: Final = RowKey(("(other)",), "other", None)
 
 
 def naming_span(nodes: list[Node]) -> Node:

@@ -9,7 +9,7 @@ NAMES: Final = (
     *("first_token_wait", "response_wait", "consumer"),
 )
 _UNREPORTED: Final = ServerFigures()
-_NOTICEABLE_NS = 2_000_000
+_NOTICEABLE_NS: Final = 2_000_000
 Lengths = list[tuple[str, int]]
 
 

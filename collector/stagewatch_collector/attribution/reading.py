@@ -5,7 +5,7 @@ import struct
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
-from typing import Any
+from typing import Any, Final
 from urllib.parse import urlsplit
 
 from stagewatch import _wire
@@ -13,16 +13,16 @@ from stagewatch_collector.attribution import dialects, values
 from stagewatch_collector.attribution.node import CallFacts, Node, Pull, ServerFigures
 from stagewatch_collector.model.span import Attributes
 
-_LONGEST_NAME = 200
-_OUTCOMES = ("ok", "error", "cancelled", "abandoned")
-_BACK_TO_BACK_NS = 250_000
-_SECONDS = 1e9
-_READERS: dict[str, Callable[[Any], Any]] = {
+_LONGEST_NAME: Final = 200
+_OUTCOMES: Final = ("ok", "error", "cancelled", "abandoned")
+_BACK_TO_BACK_NS: Final = 250_000
+_SECONDS: Final = 1e9
+_READERS: Final[dict[str, Callable[[Any], Any]]] = {
     **dict.fromkeys(dialects.TEXTS, values.text),
     **dict.fromkeys(dialects.COUNTS, values.count),
     **dict.fromkeys(dialects.FLAGS, values.flag),
 }
-_TOKEN_FIELDS = ("content", "reasoning_content", "reasoning", "tool_calls")
+_TOKEN_FIELDS: Final = ("content", "reasoning_content", "reasoning", "tool_calls")
 
 
 def read_stage(node: Node) -> None:
@@ -82,25 +82,25 @@ def moment(node: Node, offset: Any, unit_ns: float = 1e6) -> int | None:
 
 def read_call(node: Node) -> CallFacts:
     attributes = node.span.attributes
-    facts: dict[str, Any] = {}
+    call = CallFacts()
     for fact, key, way in node.shape.facts:
-        if fact not in facts:
-            value = _READERS[fact](values.inside(attributes[key], way) if way else attributes[key])
-            if value is not None:
-                facts[fact] = value
+        if getattr(call, fact) is None:
+            setattr(
+                call, fact, _READERS[fact](values.inside(attributes[key], way) if way else attributes[key])
+            )
     for fact, key, is_moment in node.shape.times:
         if (length := values.duration(attributes[key])) is not None:
-            facts[fact] = node.start + length if is_moment else length
-    call = CallFacts(**facts)
+            setattr(call, fact, node.start + length if is_moment else length)
     call.server = _server_address(attributes)
     if call.first_token is None:
         call.first_answer = None
     elif attributes.get(_wire.FIRST_TOKEN_READ_LATE) is True:
         call.read_late = True
     if node.shape.has_server_figures:
-        call.figures = ServerFigures(
-            *[values.duration(attributes.get(key)) for key in dialects.SERVER_FIGURES]
-        )
+        queue, model_load, prefill, decode = [
+            values.duration(attributes.get(key)) for key in dialects.SERVER_FIGURES
+        ]
+        call.figures = ServerFigures(queue, model_load, prefill, decode)
     if not node.own:
         _read_chunks(node, call)
     return call

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable
 from operator import attrgetter
-from typing import Any
+from typing import Any, Final
 
 from stagewatch_collector.attribution.dialects import HOSTS
 from stagewatch_collector.attribution.node import Node
 from stagewatch_collector.model.span import CONSUMER, PRODUCER, Span
 
-STAND_IN = "(missing root)"
-_STAND_IN_ID = 2**64 - 1
+STAND_IN: Final = "(missing root)"
+_STAND_IN_ID: Final = 2**64 - 1
 _order = attrgetter("start", "span.span_id")
 
 
@@ -22,7 +22,7 @@ def build_tree(spans: Iterable[Span], warnings: list[str]) -> tuple[list[Node], 
     by_id = _drop_duplicates(spans, warnings)
     _mend_durations(by_id.values(), warnings)
     tops = []
-    for node in sorted(by_id.values(), key=_order):
+    for node in _in_order(list(by_id.values())):
         parent = by_id.get(node.span.parent_id) if node.span.parent_id else None
         if parent is None:
             tops.append(node)
@@ -34,6 +34,17 @@ def build_tree(spans: Iterable[Span], warnings: list[str]) -> tuple[list[Node], 
         nodes = _one_root(tops, _cut_cycles(tops, by_id, warnings), warnings).subtree()
     _correct_skew(nodes, warnings)
     return nodes, by_id
+
+
+def _in_order(nodes: list[Node]) -> list[Node]:
+    """Storage gives spans in order, and seeing that is quicker than sorting."""
+    for place in range(1, len(nodes)):
+        before, node = nodes[place - 1], nodes[place]
+        if before.start > node.start or (
+            before.start == node.start and before.span.span_id > node.span.span_id
+        ):
+            return sorted(nodes, key=_order)
+    return nodes
 
 
 def _drop_duplicates(spans: Iterable[Span], warnings: list[str]) -> dict[int, Node]:

@@ -1,6 +1,7 @@
 """What is kept of a request."""
 
 from collections.abc import Iterable
+from typing import Final
 
 from stagewatch import _wire
 from stagewatch_collector.attribution import values
@@ -11,7 +12,7 @@ from stagewatch_collector.attribution.traits import dimensions_of, merged_signal
 from stagewatch_collector.model.span import Span
 from stagewatch_collector.model.summary import ModelCall, RequestSummary, RowKey, Rows, StageSummary
 
-MAX_CALLS = 500  # kept for one request; the rows hold the time of all
+MAX_CALLS: Final = 500  # kept for one request; the rows hold the time of all
 
 
 def summarize(spans: Iterable[Span]) -> RequestSummary:

@@ -14,8 +14,8 @@ Dimensions = set[tuple[str, str]]
 
 LONGEST_VALUE: Final = 128
 MAX_DIMENSIONS: Final = 256
-_MAX_ITEMS = 16
-_SUMMED = (_wire.GC_PAUSE_MS, _wire.EVENT_LOOP_LAG_MS, _wire.CHUNKS)
+_MAX_ITEMS: Final = 16
+_SUMMED: Final = (_wire.GC_PAUSE_MS, _wire.EVENT_LOOP_LAG_MS, _wire.CHUNKS)
 
 # By identity. Each entry holds its resource, so that the identity is not reused.
 _of_resource: Final[dict[int, tuple[Attributes, Dimensions]]] = {}

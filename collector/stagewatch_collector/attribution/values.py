@@ -1,11 +1,11 @@
 """Attribute values of the type that is expected. Anything else is unknown."""
 
-from typing import Any
+from typing import Any, Final
 
 import orjson
 
-_LONGEST_NS = 10**17  # three years: sums of such durations still fit 64 bits
-_LARGEST_COUNT = 2**31
+_LONGEST_NS: Final = 10**17  # three years: sums of such durations still fit 64 bits
+_LARGEST_COUNT: Final = 2**31
 
 
 def text(value: Any) -> str | None:
@@ -14,9 +14,11 @@ def text(value: Any) -> str | None:
 
 
 def count(value: Any) -> int | None:
-    if type(value) is str and value.isascii() and value.isdigit() and len(value) < 10:
-        return int(value)
-    return int(value) if type(value) in (int, float) and 0 <= value < _LARGEST_COUNT else None
+    if type(value) is int or type(value) is float:
+        return int(value) if 0 <= value < _LARGEST_COUNT else None
+    return (
+        int(value) if type(value) is str and value.isascii() and value.isdigit() and len(value) < 10 else None
+    )
 
 
 def flag(value: Any) -> bool | None:

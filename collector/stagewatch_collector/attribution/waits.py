@@ -1,13 +1,14 @@
 """What each span may have been waiting for: its children, and the streams that it pulled."""
 
 from bisect import bisect_left, bisect_right
+from typing import Final
 
 from stagewatch_collector.attribution.node import Node, Wait
 from stagewatch_collector.attribution.paths import is_plumbing
 from stagewatch_collector.attribution.repair import is_handed_off, spans_that
 
-_TWO_CLOCKS_NS = 100_000  # another library reads the time in another way than we do
-_CANCELLING_NS = 5_000_000
+_TWO_CLOCKS_NS: Final = 100_000  # another library reads the time in another way than we do
+_CANCELLING_NS: Final = 5_000_000
 
 
 def find_waits(

@@ -115,7 +115,10 @@ class Attributor:
                 self._attribute_places(stretch.places)
                 self._backlog.finish(stretch.last_ns)
             elif batches:
+                started = time.perf_counter()
                 self._attribute_places(spans.places_of(batches))
+                count = sum(batch.spans.num_rows for batch in batches)
+                self._backlog.note_pace(count / (time.perf_counter() - started))
                 self._backlog.finish(batches[-1].arrived_ns)
             return bool(missed or batches)
 

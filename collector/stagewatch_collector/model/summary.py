@@ -4,7 +4,7 @@ Times are nanoseconds. An offset counts from the request's start. Unknown is Non
 """
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Final, Literal, NamedTuple
 
 Clock = Literal["total", "ttft"]
 Path = tuple[str, ...]  # stage names below the root
@@ -19,8 +19,8 @@ class RowKey(NamedTuple):
 
 
 Rows = dict[RowKey, int]
-UNTRACED = RowKey((), "untraced", None)
-INCOMPLETE = " (incomplete)"  # ends the pipeline name of requests whose root has not arrived
+UNTRACED: Final = RowKey((), "untraced", None)
+INCOMPLETE: Final = " (incomplete)"  # ends the pipeline name of requests whose root has not arrived
 
 
 @dataclass(slots=True)

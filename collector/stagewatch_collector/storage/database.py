@@ -28,6 +28,9 @@ _TIMEOUT, _TOO_SLOW, _MEMORY_LIMIT, _RESULT_TOO_LARGE = 159, 160, 241, 396
 # An unknown user, a wrong or missing password, too few rights, an unknown cluster, a cluster without Keeper.
 _WRONG_SETTINGS = {192, 193, 194, 516, 497, 701, 139, 225, 392}
 
+# Every column that an insert names is in its rows, and preparing defaults for them takes a millisecond.
+_NO_GAPS = {"input_format_defaults_for_omitted_fields": 0}
+
 # The client logs each failure that it also raises.
 logging.getLogger("clickhouse_connect").setLevel(logging.ERROR)
 
@@ -71,7 +74,9 @@ class Database:
             writer.write_table(rows)
         block: Any = memoryview(stream.getvalue())  # the client takes it for bytes, which spares a copy
         with self._client(writing=True) as client:
-            client.raw_insert(f"{table} ({columns})", insert_block=block, fmt="ArrowStream")
+            client.raw_insert(
+                f"{table} ({columns})", insert_block=block, fmt="ArrowStream", settings=_NO_GAPS
+            )
 
     def define(self, sql: str) -> None:
         """Run a statement that changes the schema. `{on_cluster}` in it marks where that clause goes."""

@@ -9,5 +9,6 @@
     <memory_worker_period_ms>500</memory_worker_period_ms>
     <merge_tree>
         <auto_statistics_types></auto_statistics_types>
+        <string_serialization_version>single_stream</string_serialization_version>
     </merge_tree>
 </clickhouse>

@@ -13,20 +13,20 @@ import pyarrow.compute as pc
 
 from stagewatch_collector.model.span import Attributes, Event, Link, Span
 
-MAX_SPANS_IN_TRACE = 20_000
-COLUMNS = pa.schema(
+MAX_SPANS_IN_TRACE: Final = 20_000
+COLUMNS: Final = pa.schema(
     {
         "slot": pa.uint32(),
         **dict.fromkeys(("trace_key", "span_id", "parent_id"), pa.uint64()),
         **dict.fromkeys(("start_ns", "duration_ns", "arrived_ns"), pa.int64()),
         **dict.fromkeys(("kind", "status"), pa.uint8()),
         **dict.fromkeys(("trace_id", "name", "status_message", "attributes", "events", "links"), pa.binary()),
-        **dict.fromkeys(("resource", "scope"), pa.binary()),
+        **dict.fromkeys(("resource", "scope"), pa.dictionary(pa.int32(), pa.binary())),
     }
 )
 
 _STATUS_ERROR: Final = 2
-_SPANS_AT_ONCE = 2_000  # Python objects are far larger than their Arrow rows
+_SPANS_AT_ONCE: Final = 2_000  # Python objects are far larger than their Arrow rows
 
 
 @dataclass(slots=True)
@@ -130,8 +130,9 @@ def _numbers(column: Any) -> list[int]:
 
 def _repeated(column: Any, parse: Callable[[bytes], Any]) -> list[Any]:
     coded = column.dictionary_encode()
-    values = [parse(text) for text in coded.dictionary.to_pylist()]
-    return values * len(column) if len(values) == 1 else [values[code] for code in _numbers(coded.indices)]
+    used = coded.indices.dictionary_encode()  # a column that came coded has other rows' values too
+    values = [parse(text) for text in coded.dictionary.take(used.dictionary).to_pylist()]
+    return values * len(column) if len(values) == 1 else [values[code] for code in _numbers(used.indices)]
 
 
 def _events(text: bytes) -> tuple[Event, ...]:

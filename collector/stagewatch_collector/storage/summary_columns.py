@@ -1,7 +1,8 @@
 """Request summaries to columns of the `summaries` table. `summary_rows` reads them back."""
 
+import functools
 import struct
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
 from operator import attrgetter
 from typing import Any, Final
@@ -10,10 +11,11 @@ import numpy as np
 import orjson
 import pyarrow as pa
 
-from stagewatch_collector.model.summary import ModelCall, RequestSummary, Rows, Signals, StageSummary
+from stagewatch_collector.model.summary import ModelCall, RequestSummary, Signals, StageSummary
 from stagewatch_collector.storage import keys
 
 Columns = dict[str, Any]  # of Arrow arrays
+Section = tuple[Any, list[Any]]  # where each request's items start, and the items' numbers as columns
 
 REQUEST_NUMBERS: Final = ("start_ns", "total_ns", "ttft_ns", "span_count", "inter_token_ns", "budget_ns")
 CALL_NUMBERS: Final = (
@@ -28,6 +30,16 @@ _STAGE_NUMBERS: Final = (
     *("calls", "errors", "start_offset_ns", "wall_ns", "budget_ns"),
     *("idle_ns", "elsewhere_ns", "rest_ns"),
 )
+# A request's numbers are packed in sections. Each holds a list of items, of so many numbers each.
+_SECTIONS: Final = {
+    "request": 4 + len(REQUEST_NUMBERS),
+    "total": 2,
+    "ttft": 2,
+    "stages": 1 + len(_STAGE_NUMBERS),
+    "calls": 2 + len(CALL_NUMBERS),
+    "phases": 1,
+    "dimensions": 1,
+}
 _RETIRED: Final = RequestSummary("", "", 0, 0, None, "", 0, {}, {})
 _UNKNOWN: Final = -(2**61)
 _DAY_NS: Final = 86_400 * 10**9
@@ -44,13 +56,8 @@ class _Row:
     warnings: list[str]
     signals: bytes
     stage_signals: bytes
-    numbers: bytes
-    total_rows: bytes
-    ttft_rows: bytes
-    stages: bytes
-    calls: bytes
-    phases: bytes
-    dimensions: bytes
+    numbers: bytes  # of each of the _SECTIONS in turn
+    ends: list[int]  # of the sections
 
 
 class _Numbering:
@@ -62,9 +69,6 @@ class _Numbering:
         if number is None:
             number = self._numbers[value] = len(self._numbers)
         return number
-
-    def numbers(self, values: Iterable[object]) -> list[int]:
-        return [self.number(value) for value in values]
 
     def spelt(self, numbers: Any, spell: Callable[[Any], str | bytes]) -> Any:
         texts = pa.array([spell(value) for value in self._numbers], pa.binary())
@@ -89,7 +93,7 @@ class SummaryColumns:
         trace_key: int,
         stored_spans: int,
         arrived_ns: int,
-        minutes: Collection[int],
+        minutes: list[int],
     ) -> None:
         """Add rows that replace the request's earlier summaries, whoever wrote those and whenever.
 
@@ -114,6 +118,25 @@ class SummaryColumns:
             _known(summary.inter_token_ns),
             _known(summary.budget_ns),
         ]
+        ends = [len(numbers)]
+        for rows in (summary.total_rows, summary.ttft_rows):
+            for key, time in rows.items():
+                numbers.append(self._row_keys.number(key))
+                numbers.append(time)
+            ends.append(len(numbers))
+        for stage in summary.stages:
+            numbers += self._stage_numbers(stage)
+        ends.append(len(numbers))
+        for call in summary.calls:
+            numbers += self._call_numbers(call)
+        ends.append(len(numbers))
+        for call in summary.calls:
+            numbers.extend(call.phases.values())
+        ends.append(len(numbers))
+        dimensions: Iterable[object] = summary.dimensions  # compiled code would take each pair apart
+        for dimension in dimensions:
+            numbers.append(self._dimensions.number(dimension))
+        ends.append(len(numbers))
         return _Row(
             trace_key,
             summary.trace_id,
@@ -122,54 +145,45 @@ class SummaryColumns:
             summary.warnings,
             _json(summary.signals),
             _json(_changed_signals(summary.stages)),
-            _packed(numbers),
-            self._packed_rows(summary.total_rows),
-            self._packed_rows(summary.ttft_rows),
-            self._packed_stages(summary.stages),
-            self._packed_calls(summary.calls),
-            _packed([length for call in summary.calls for length in call.phases.values()]),
-            _packed(self._dimensions.numbers(summary.dimensions)),
+            _packer(len(numbers))(*numbers),
+            ends,
         )
 
-    def _packed_rows(self, rows: Rows) -> bytes:
-        numbers = []
-        for key, time in rows.items():
-            numbers.append(self._row_keys.number(key))
-            numbers.append(time)
-        return _packed(numbers)
+    def _stage_numbers(self, stage: StageSummary) -> list[int]:
+        wall = stage.wall_ns
+        return [
+            self._stage_keys.number((stage.path, stage.kind)),
+            stage.calls,
+            stage.errors,
+            stage.start_offset_ns,
+            wall,
+            stage.budget_ns or 0,
+            # For a stage that ran once, these three are 0.
+            stage.end_offset_ns - stage.start_offset_ns - wall,
+            stage.named_wall_ns - wall,
+            wall - (stage.longest_ns or 0),
+        ]
 
-    def _packed_stages(self, stages: list[StageSummary]) -> bytes:
-        numbers: list[int] = []
-        for stage in stages:
-            wall = stage.wall_ns
-            numbers += [
-                self._stage_keys.number((stage.path, stage.kind)),
-                stage.calls,
-                stage.errors,
-                stage.start_offset_ns,
-                wall,
-                stage.budget_ns or 0,
-                # For a stage that ran once, these three are 0.
-                stage.end_offset_ns - stage.start_offset_ns - wall,
-                stage.named_wall_ns - wall,
-                wall - (stage.longest_ns or 0),
-            ]
-        return _packed(numbers)
-
-    def _packed_calls(self, calls: list[ModelCall]) -> bytes:
-        numbers: list[int] = []
-        for call in calls:
-            numbers += [self._call_keys.number((_call_traits(call), tuple(call.phases))), len(call.phases)]
-            for number in _call_numbers(call):
-                numbers.append(_known(number))
-        return _packed(numbers)
+    def _call_numbers(self, call: ModelCall) -> list[int]:
+        return [
+            self._call_keys.number((_call_traits(call), tuple(call.phases))),
+            len(call.phases),
+            call.start_offset_ns,
+            call.duration_ns,
+            _known(call.ttft_ns),
+            _known(call.first_chunk_ns),
+            _known(call.inter_token_ns),
+            _known(call.input_tokens),
+            _known(call.output_tokens),
+            _known(call.cached_tokens),
+            _known(call.reasoning_tokens),
+        ]
 
     def table(self) -> Any:
         rows = self._rows
-        _, (minute, retired, version, day, *numbers) = _unpacked(
-            [row.numbers for row in rows], 4 + len(REQUEST_NUMBERS)
-        )
-        offsets, [dimensions] = _unpacked([row.dimensions for row in rows], 1)
+        sections = _sections(rows)
+        _, (minute, retired, version, day, *numbers) = sections["request"]
+        offsets, [dimensions] = sections["dimensions"]
         return pa.table(
             {
                 "minute": minute.astype(np.uint32),
@@ -187,34 +201,30 @@ class SummaryColumns:
                     offsets, self._dimensions.spelt(dimensions, keys.DIMENSION_SEPARATOR.join)
                 ),
                 **dict(zip(REQUEST_NUMBERS, map(_nullable, numbers), strict=True)),
-                **self._row_columns("total", [row.total_rows for row in rows]),
-                **self._row_columns("ttft", [row.ttft_rows for row in rows]),
-                **self._stage_columns(),
-                **self._call_columns(),
+                **self._row_columns("total", sections["total"]),
+                **self._row_columns("ttft", sections["ttft"]),
+                **self._stage_columns(sections["stages"]),
+                **self._call_columns(sections["calls"], sections["phases"]),
             }
         )
 
-    def _row_columns(self, clock: str, packed: list[bytes]) -> Columns:
-        offsets, (row_keys, times) = _unpacked(packed, 2)
+    def _row_columns(self, clock: str, rows: Section) -> Columns:
+        offsets, (row_keys, times) = rows
         return {
             f"{clock}_row_keys": _lists(offsets, self._row_keys.spelt(row_keys, _key_text)),
             f"{clock}_row_ns": _lists(offsets, times),
         }
 
-    def _stage_columns(self) -> Columns:
-        offsets, (stage_keys, *numbers) = _unpacked(
-            [row.stages for row in self._rows], 1 + len(_STAGE_NUMBERS)
-        )
+    def _stage_columns(self, stages: Section) -> Columns:
+        offsets, (stage_keys, *numbers) = stages
         values = dict(zip(_STAGE_NUMBERS, numbers, strict=True))
         values["keys"] = self._stage_keys.spelt(stage_keys, _key_text)
         values["names"] = self._stage_keys.spelt(stage_keys, _last_name)
         return {f"stage_{name}": _lists(offsets, each) for name, each in values.items()}
 
-    def _call_columns(self) -> Columns:
-        offsets, (call_keys, phase_counts, *numbers) = _unpacked(
-            [row.calls for row in self._rows], 2 + len(CALL_NUMBERS)
-        )
-        _, [lengths] = _unpacked([row.phases for row in self._rows], 1)
+    def _call_columns(self, calls: Section, phases: Section) -> Columns:
+        offsets, (call_keys, phase_counts, *numbers) = calls
+        _, [lengths] = phases
         values = dict(zip(CALL_NUMBERS, map(_nullable, numbers), strict=True))
         values["keys"] = self._call_keys.spelt(call_keys, _call_key)
         values["servers"] = self._call_keys.spelt(call_keys, _server_key)
@@ -223,7 +233,6 @@ class SummaryColumns:
 
 
 _call_traits: Final = attrgetter(*CALL_TRAITS)
-_call_numbers: Final = attrgetter(*CALL_NUMBERS)
 
 
 def _changed_signals(stages: list[StageSummary]) -> list[Signals | None]:
@@ -266,14 +275,22 @@ def _nullable(numbers: Any) -> Any:
     return pa.array(numbers, mask=numbers == _UNKNOWN)
 
 
-def _packed(numbers: list[int]) -> bytes:
-    return struct.pack(f"{len(numbers)}q", *numbers)
+@functools.lru_cache(maxsize=512)
+def _packer(count: int) -> Callable[..., bytes]:
+    return struct.Struct(f"{count}q").pack
 
 
-def _unpacked(packed: list[bytes], width: int) -> tuple[Any, list[Any]]:
-    """Where each request's items start, and a column for each of an item's `width` numbers."""
-    counts = np.array([len(piece) for piece in packed]) // (8 * width)
-    return _offsets(counts), list(np.frombuffer(b"".join(packed), np.int64).reshape(-1, width).T.copy())
+def _sections(rows: list[_Row]) -> dict[str, Section]:
+    numbers = np.frombuffer(b"".join([row.numbers for row in rows]), np.int64)
+    lengths = np.diff(np.array([row.ends for row in rows], np.int64).reshape(-1, len(_SECTIONS)), prepend=0)
+    section_of = np.repeat(np.tile(np.arange(len(_SECTIONS), dtype=np.int8), len(rows)), lengths.ravel())
+    return {
+        name: (
+            _offsets(lengths[:, section] // width),
+            list(numbers[section_of == section].reshape(-1, width).T.copy()),
+        )
+        for section, (name, width) in enumerate(_SECTIONS.items())
+    }
 
 
 def _offsets(counts: Any) -> Any:

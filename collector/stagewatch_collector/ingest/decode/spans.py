@@ -215,11 +215,9 @@ def _nulls(column: pa.Array) -> Mask:
 def _fixed_width(ids: pa.BinaryArray, width: int) -> npt.NDArray[np.uint8]:
     """A row of bytes for each id; zeros where it has another length."""
     fitting = lengths_of(ids) == width
-    rows = np.zeros((len(ids), width), np.uint8)
-    if fitting.any():
-        data = np.frombuffer(ids.buffers()[2], np.uint8)
-        rows[fitting] = data[offsets_of(ids)[:-1][fitting, None] + np.arange(width)]
-    return rows
+    if not fitting.all():
+        ids = pc.if_else(fitting, ids, pa.scalar(bytes(width)))
+    return np.frombuffer(ids.buffers()[2], np.uint8, len(ids) * width, offsets_of(ids)[0]).reshape(-1, width)
 
 
 def _span_ids(ids: pa.BinaryArray) -> npt.NDArray[np.uint64]:

@@ -40,7 +40,7 @@ ENGINE = ReplacingMergeTree(arrived_ns)
 PARTITION BY toDate(toDateTime(intDiv(arrived_ns, 1000000000), 'UTC'))
 ORDER BY (slot, trace_key, name, span_id)
 PRIMARY KEY (slot, trace_key)
-SETTINGS index_granularity = 2048, min_parts_to_merge_at_once = 12
+SETTINGS index_granularity = 2048, min_parts_to_merge_at_once = 32
 SHARD BY trace_key;
 
 -- The stretches of arrival time whose spans may still lack summaries. A claim is the maximum of its rows.
@@ -103,7 +103,7 @@ CREATE TABLE IF NOT EXISTS summaries (
     stage_named_wall_ns Array(Int64) ALIAS stage_wall_ns + stage_elsewhere_ns,
     stage_longest_ns Array(Int64) ALIAS stage_wall_ns - stage_rest_ns,
     stage_budget_ns Array(Int64) CODEC(ZSTD(1)),  -- 0 for none
-    stage_signals String CODEC(ZSTD(6)),  -- JSON: for each stage an object, or null for the same again
+    stage_signals String CODEC(ZSTD(3)),  -- JSON: for each stage an object, or null for the same again
     call_keys Array(LowCardinality(String)),  -- JSON: the path, model, server and so on, and the phases' names
     call_servers Array(LowCardinality(String)),
     call_phase_ns Array(Array(Int64)) CODEC(T64, ZSTD(1)),
@@ -116,12 +116,12 @@ CREATE TABLE IF NOT EXISTS summaries (
     call_output_tokens Array(Nullable(Int64)) CODEC(T64, ZSTD(1)),
     call_cached_tokens Array(Nullable(Int64)) CODEC(T64, ZSTD(1)),
     call_reasoning_tokens Array(Nullable(Int64)) CODEC(T64, ZSTD(1)),
-    signals String CODEC(ZSTD(6)),        -- JSON
+    signals String CODEC(ZSTD(3)),        -- JSON
     dimensions Array(LowCardinality(String)) CODEC(ZSTD(1)),  -- the key, the character 0x1F, the value
     warnings Array(String) CODEC(ZSTD(1))
 )
 ENGINE = ReplacingMergeTree(version)
 PARTITION BY toDate(arrived)
 ORDER BY (minute, trace_key)
-SETTINGS index_granularity = 2048, min_parts_to_merge_at_once = 6
+SETTINGS index_granularity = 2048, min_parts_to_merge_at_once = 12
 SHARD BY trace_key;

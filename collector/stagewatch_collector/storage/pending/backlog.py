@@ -18,7 +18,9 @@ from stagewatch_collector.storage.pending.claims import Claim
 
 CLAIM_SECONDS = 60  # how far ahead a collector claims
 
-_FULL_SPANS = 24_000  # under a second of attribution
+# The backlog is full with what the attributor does in this long. Longer passes cost less, but delay answers.
+_PASS_SECONDS = 0.75
+_LEAST_FULL_SPANS, _FULL_SPANS = 16_000, 48_000
 _MOST_WAITING_BYTES = 96 << 20
 # A trace often comes in several batches, so those that are done stay a little.
 _RECENT_BYTES = 32 << 20
@@ -44,6 +46,7 @@ class Backlog:
         self._done_ns = self._recorded_ns = start_ns
         self._first_missed_ns = self._missed_ns = start_ns  # the batches that are not in memory
         self._untaken_spans = self._untaken_bytes = 0  # stored since the attributor last took work
+        self._full_spans = _LEAST_FULL_SPANS
         self._attended = False
 
     def insert(self, spans: pa.Table) -> None:
@@ -86,6 +89,9 @@ class Backlog:
             while self._waiting and self._waiting[0].arrived_ns <= last_ns:
                 self._recent.append(self._waiting.popleft())
             self._forget_old()
+
+    def note_pace(self, spans_a_second: float) -> None:
+        self._full_spans = max(_LEAST_FULL_SPANS, int(spans_a_second * _PASS_SECONDS))
 
     def record_progress(self) -> None:
         if (done_ns := self._done_ns) > self._recorded_ns:
@@ -142,7 +148,8 @@ class Backlog:
         return Claim(self.collector, self.collector, done_ns, until_ns)
 
     def _is_full(self) -> bool:
-        return self._untaken_spans >= _FULL_SPANS or self._untaken_bytes >= _MOST_WAITING_BYTES // 4
+        full_spans = min(self._full_spans, _FULL_SPANS)
+        return self._untaken_spans >= full_spans or self._untaken_bytes >= _MOST_WAITING_BYTES // 4
 
     def _miss(self, last_ns: int) -> None:
         with self._changed:
