@@ -63,11 +63,15 @@ def read_traces(
     """The whole of each trace. Only the spans that `in_memory` lacks are read from storage."""
     elsewhere = "arrived_ns >= {since:Int64} AND arrived_ns NOT IN {known:Array(Int64)}"
     in_memory = in_memory[-KEYS_AT_ONCE:]
+    wanted = "SELECT arrayJoin(reinterpret(unhex({keys:String}), 'Array(UInt64)'))"  # a list is slow to parse
     stored = database.query_arrow(
         f"SELECT {', '.join(COLUMNS.names)} FROM spans PREWHERE (slot, trace_key) IN "
-        "(SELECT slot, trace_key FROM trace_slots "
-        f"WHERE trace_key IN {{keys:Array(UInt64)}} AND {elsewhere})",
-        {"keys": trace_keys.tolist(), "since": since_ns, "known": [batch.arrived_ns for batch in in_memory]},
+        f"(SELECT slot, trace_key FROM trace_slots PREWHERE trace_key IN ({wanted}) WHERE {elsewhere})",
+        {
+            "keys": trace_keys.astype("<u8").tobytes().hex(),
+            "since": since_ns,
+            "known": [batch.arrived_ns for batch in in_memory],
+        },
         timed=False,
     )
     parts = [stored.cast(COLUMNS)] if stored.num_rows else []

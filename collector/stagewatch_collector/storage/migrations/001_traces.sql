@@ -40,7 +40,8 @@ ENGINE = ReplacingMergeTree(arrived_ns)
 PARTITION BY toDate(toDateTime(intDiv(arrived_ns, 1000000000), 'UTC'))
 ORDER BY (slot, trace_key, name, span_id)
 PRIMARY KEY (slot, trace_key)
-SETTINGS index_granularity = 2048, min_parts_to_merge_at_once = 32
+-- With a lower base, a merged part is soon merged again with the next few small ones.
+SETTINGS index_granularity = 2048, min_parts_to_merge_at_once = 12, merge_selector_base = 40
 SHARD BY trace_key;
 
 -- The stretches of arrival time whose spans may still lack summaries. A claim is the maximum of its rows.
@@ -123,5 +124,5 @@ CREATE TABLE IF NOT EXISTS summaries (
 ENGINE = ReplacingMergeTree(version)
 PARTITION BY toDate(arrived)
 ORDER BY (minute, trace_key)
-SETTINGS index_granularity = 2048, min_parts_to_merge_at_once = 12
+SETTINGS index_granularity = 2048, min_parts_to_merge_at_once = 6, merge_selector_base = 20
 SHARD BY trace_key;
