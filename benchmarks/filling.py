@@ -47,8 +47,9 @@ def filled(folder, spans=TEN_MILLION):
 
 def wait_attributed(collector):
     """By its metrics, since its status also counts every span, which would add to the cost."""
-    while "stagewatch_attribution_pending 0.0" not in collector.get_text("/metrics"):
+    while "stagewatch_attribution_pending 0.0" not in (metrics := collector.get_text("/metrics")):
         time.sleep(0.25)
+    assert "stagewatch_attribution_failures_total 0.0" in metrics, "a trace that is given up on costs little"
 
 
 def bytes_a_span(data_dir):

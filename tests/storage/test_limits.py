@@ -148,6 +148,23 @@ def test_senders_wait_for_attribution_unless_that_is_in_trouble(store, monkeypat
     writer.close()
 
 
+def test_a_quick_attributor_gets_longer_passes_before_senders_wait(store, monkeypatch):
+    monkeypatch.setattr(backlog, "_LEAST_FULL_SPANS", 5)
+    monkeypatch.setattr(writer_module, "_LONGEST_PAUSE_SECONDS", 200)
+    writer = Writer(store)
+    for spans_a_second, requests_taken in ((1, 1), (20, 3)):
+        store.backlog.note_pace(spans_a_second)
+        store.backlog.take()
+        for spans in requests(requests_taken):
+            writer.submit("spans", rows(spans)).result(60)
+        held = writer.submit("spans", rows(request()))
+        with pytest.raises(TimeoutError):
+            held.result(0.4)
+        store.backlog.release()
+        assert held.result(60).rows == 5
+    writer.close()
+
+
 def test_each_request_of_a_group_gets_its_own_answer(store):
     traces = requests(4)
     bodies = [
