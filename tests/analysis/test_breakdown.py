@@ -52,6 +52,12 @@ def test_blame_is_shared_by_size_when_the_typical_request_is_over_budget(store):
     assert "itself over the budget" in result.notes[0]
 
 
+def test_a_request_that_took_no_time_counts_towards_the_means(store):
+    put_summaries(store, requests({}, {"a": 100, "b": 300}))
+    result = breakdown(source_with(store), CHAT)
+    assert (result.requests, result.latency_ms.mean, figures(result)) == (2, 200, {"a": 50, "b": 150})
+
+
 def test_a_request_at_the_limit_is_not_over_it(store):
     put_summaries(store, requests({"a": 400}))
     result = breakdown(source_with(store, 'total = "400ms"'), CHAT, "over_budget")

@@ -27,20 +27,23 @@ def sum_rows(database: Database, selection: Selection, cohorts: Sequence[Selecti
     for cohort in cohorts:
         bounds = {">=": cohort.min_latency_ns, "<=": cohort.max_latency_ns}
         within = [f"{latency} {sign} {bound:d}" for sign, bound in bounds.items() if bound is not None]
-        combinator, test = ("If", " AND ".join(within)) if within else ("", "")
-        counts.append(f"toFloat64(count{combinator}({test}))")
-        sums.append(f"sum{combinator}(toFloat64(row_ns){test and ', ' + test})")
+        counts.append(f"countIf({' AND '.join(['position <= 1', *within])})")
+        sums.append(f"sumIf(toFloat64(row_ns), {' AND '.join(within) or 'true'})")
+    # A request counts at its first row. One that took no time may have none, and gets position 0.
     rows = database.query(
-        f"SELECT toString(key), {', '.join(sums)} FROM {REQUESTS} "
-        f"ARRAY JOIN {clock}_row_keys AS key, {clock}_row_ns AS row_ns WHERE {where} GROUP BY key "
-        f"UNION ALL SELECT '', {', '.join(counts)} FROM {REQUESTS} WHERE {where}",
+        f"SELECT key, {', '.join(sums + counts)} FROM {REQUESTS} LEFT ARRAY JOIN {clock}_row_keys AS key, "
+        f"{clock}_row_ns AS row_ns, arrayEnumerate({clock}_row_ns) AS position WHERE {where} GROUP BY key",
         parameters,
     )
-    requests = next(row for row in rows if not row[0])
     named = {parse_row_key(row[0]): row for row in rows if row[0]}
     stored_keys = {key: row[0] for key, row in named.items()}
     return [
-        RowSums(int(requests[n]), {key: row[n] for key, row in named.items() if row[n]}, {}, stored_keys)
+        RowSums(
+            sum(row[n + len(cohorts)] for row in rows),
+            {key: row[n] for key, row in named.items() if row[n]},
+            {},
+            stored_keys,
+        )
         for n in range(1, len(cohorts) + 1)
     ]
 

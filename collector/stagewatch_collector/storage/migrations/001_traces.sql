@@ -17,7 +17,7 @@ CREATE TABLE IF NOT EXISTS spans (
     trace_id String CODEC(ZSTD(1)),
     parent_id UInt64 CODEC(ZSTD(1)),
     name LowCardinality(String) CODEC(ZSTD(1)),
-    start_ns Int64 CODEC(T64, ZSTD(1)),
+    start_ns Int64 CODEC(T64('bit'), ZSTD(1)),
     duration_ns Int64 CODEC(T64, ZSTD(1)),
     kind UInt8 CODEC(ZSTD(1)),
     status UInt8 CODEC(ZSTD(1)),
@@ -61,7 +61,7 @@ SHARD BY id;
 CREATE TABLE IF NOT EXISTS trace_slots (
     trace_key UInt64 CODEC(NONE),
     slot UInt32 CODEC(T64, LZ4),
-    arrived_ns Int64 CODEC(T64, LZ4)
+    arrived_ns Int64 CODEC(ZSTD(1))
 )
 ENGINE = ReplacingMergeTree
 PARTITION BY toDate(toDateTime(intDiv(arrived_ns, 1000000000), 'UTC'))
@@ -94,8 +94,8 @@ CREATE TABLE IF NOT EXISTS summaries (
     stage_names Array(LowCardinality(String)),  -- the last name of the path
     stage_calls Array(UInt32) CODEC(LZ4),
     stage_errors Array(UInt32) CODEC(LZ4),
-    stage_start_offset_ns Array(Int64) CODEC(T64, ZSTD(1)),
-    stage_wall_ns Array(Int64) CODEC(T64, ZSTD(1)),
+    stage_start_offset_ns Array(Int64) CODEC(Delta, ZSTD(1)),
+    stage_wall_ns Array(Int64) CODEC(Delta, ZSTD(1)),
     -- Three more times are stored by how they differ from the wall time, which for most stages is not at all.
     stage_idle_ns Array(Int64) CODEC(ZSTD(1)),
     stage_elsewhere_ns Array(Int64) CODEC(ZSTD(1)),
