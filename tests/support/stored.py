@@ -76,7 +76,7 @@ def put_summaries(store, summaries):
     keys = trace_keys(bytes.fromhex("".join(summary.trace_id for summary in summaries))).tolist()
     columns = SummaryColumns(rules_version=0)
     for summary, key in zip(summaries, keys, strict=True):
-        columns.add(summary, key, summary.span_count, time.time_ns(), minutes=())
+        columns.add(summary, key, summary.span_count, time.time_ns(), minutes=[])
     write_summaries(store.database, columns)
 
 
