@@ -64,7 +64,8 @@ def breakdowns(
         dict.fromkeys("typical" if cohort == "over_budget" else cohort for cohort in cohorts)
     )
     members = [_members(selection, cohort, spread, limit) for cohort in summed]
-    sums = dict(zip(summed, sum_rows(source.store.database, selection, members), strict=True))
+    totals = sum_rows(source.store.database, selection, members, spread.fastest)
+    sums = dict(zip(summed, totals, strict=True))
     gpu = gpu and has_gpu_state(source, selection)
     return [_breakdown(source, selection, cohort, spread, limit, sums, gpu) for cohort in cohorts]
 

@@ -20,6 +20,7 @@ class Spread(NamedTuple):
 
     requests: int
     mean: float
+    fastest: int
     p40: int
     p50: int
     p60: int
@@ -46,7 +47,7 @@ class Extent(NamedTuple):
 
 def spread_sql(column: str) -> str:
     """Three result columns, for `read_spread`."""
-    return f"count({column}), avg({column}), quantilesExact(0.4, 0.5, 0.6, 0.95, 0.99)({column})"
+    return f"count({column}), avg({column}), quantilesExact(0, 0.4, 0.5, 0.6, 0.95, 0.99)({column})"
 
 
 def read_spread(count: int, mean: float, quantiles: list[int]) -> Spread | None:

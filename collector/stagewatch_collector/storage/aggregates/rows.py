@@ -19,7 +19,9 @@ class RowSums(NamedTuple):
     stored_keys: dict[RowKey, str]
 
 
-def sum_rows(database: Database, selection: Selection, cohorts: Sequence[Selection]) -> list[RowSums]:
+def sum_rows(
+    database: Database, selection: Selection, cohorts: Sequence[Selection], fastest_ns: int
+) -> list[RowSums]:
     """The cohorts differ from the selection only in their latency bounds, and share one scan."""
     where, parameters = condition(selection)
     latency, clock = latency_column(selection), selection.clock
@@ -29,9 +31,11 @@ def sum_rows(database: Database, selection: Selection, cohorts: Sequence[Selecti
         within = [f"{latency} {sign} {bound:d}" for sign, bound in bounds.items() if bound is not None]
         counts.append(f"countIf({' AND '.join(['position <= 1', *within])})")
         sums.append(f"sumIf(toFloat64(row_ns), {' AND '.join(within) or 'true'})")
-    # A request counts at its first row. One that took no time may have none, and gets position 0.
+    # A request counts at its first row. One that took no time may have none, and only the slower LEFT join
+    # keeps it, at position 0.
+    join = "ARRAY JOIN" if fastest_ns > 0 else "LEFT ARRAY JOIN"
     rows = database.query(
-        f"SELECT key, {', '.join(sums + counts)} FROM {REQUESTS} LEFT ARRAY JOIN {clock}_row_keys AS key, "
+        f"SELECT key, {', '.join(sums + counts)} FROM {REQUESTS} {join} {clock}_row_keys AS key, "
         f"{clock}_row_ns AS row_ns, arrayEnumerate({clock}_row_ns) AS position WHERE {where} GROUP BY key",
         parameters,
     )
