@@ -1,9 +1,12 @@
 """Programs and public data that tests need but the virtual environment does not hold."""
 
+import itertools
 import os
+import random
 import shutil
 import socket
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -24,10 +27,24 @@ def public_data(relative):
     return path if path.exists() else pytest.skip(f"the public data file {relative} is absent")
 
 
+def _own_ports():
+    """Below the ports that the system gives to any new connection, and apart from other workers' ports."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    ports = list(range(20_000 + worker, 32_000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))))
+    random.Random().shuffle(ports)  # two runs may share a machine
+    return itertools.cycle(ports)
+
+
+_PORTS = _own_ports()
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """A port that stays free until a server gets round to binding it."""
+    for port in itertools.islice(_PORTS, 1000):
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise OSError("no port on loopback is free")
 
 
 def wait_until(condition, what, timeout=90):
